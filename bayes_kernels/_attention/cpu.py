@@ -1,0 +1,75 @@
+"""The fused SIMD kernel in csrc/attention/."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bayes_kernels import _build, _native
+from bayes_kernels._attention.checks import check_index_values
+from bayes_kernels._attention.fused import Gradients
+from bayes_kernels._attention.problem import (
+    RELAXED_LOG_CAP,
+    Problem,
+    dropout_scale,
+    dropout_threshold,
+)
+from bayes_kernels._native import view
+
+DEVICE = "cpu"
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+LIBRARY = _build.Library.simd("attention")
+
+
+def why_missing() -> str | None:
+    return _build.why_missing(LIBRARY)
+
+
+def empty_saved(p: Problem) -> Tensor:
+    return p.bias.new_empty(0)  # the backward pass recomputes all that it needs
+
+
+def forward(p: Problem, out: Tensor, var: Tensor | None, saved: Tensor) -> float:
+    """Returns the share of (pass, query) rows that took the direct formula."""
+    direct_rows = _call("forward", p, view(_with_pass_axis(out)), view(var))
+    return direct_rows / (len(p.positions) * p.query.shape[:3].numel())
+
+
+def backward(
+    p: Problem, saved: Tensor, grad_out: Tensor, grad_var: Tensor | None, grads: Gradients
+) -> None:
+    _call("backward", p, view(_with_pass_axis(grad_out)), view(grad_var), *map(view, grads))
+
+
+def _with_pass_axis(x: Tensor) -> Tensor:
+    return x if x.dim() == 5 else x.unsqueeze(0)
+
+
+def _call(entry: str, p: Problem, *tensors: Any) -> int:
+    module = _build.load(LIBRARY)
+    batch, heads, n, _ = p.query.shape
+    problem = module.Problem(
+        shape=p.query.shape,
+        passes=len(p.positions),
+        radius=p.bias.shape[1] // 2,
+        query=view(p.query),
+        key=view(p.key),
+        value=view(p.value),
+        bias=view(p.bias),
+        positions=view(p.positions.expand(-1, batch, -1)),
+        ranks=view(p.ranks),
+        mask=view(None if p.mask is None else p.mask.expand(batch, heads, n, n)),
+        block=0 if p.relaxed is None else p.relaxed.shape[1],
+        log_cap=RELAXED_LOG_CAP,
+        dropout_key=(0, 0) if p.dropout_key is None else p.dropout_key.tolist(),
+        dropout_threshold=dropout_threshold(p.dropout_p),
+        dropout_scale=dropout_scale(p.dropout_p),
+        causal=p.is_causal,
+        scale=p.scale,
+        reduce=p.reduce,
+    )
+    try:
+        return getattr(module, entry)(problem, *tensors, _native.isa(module), _native.threads())
+    except IndexError:  # the native check is fast; this one says what is wrong
+        check_index_values(p.positions, p.ranks)
+        raise

@@ -1,0 +1,73 @@
+"""Registers an op with torch.library, so that it works under autograd, torch.func and compile."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def define_op(
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    setup_context: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+    vmap: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """Defines `torch.ops.bayes_kernels.<name>`, and returns a function that calls it.
+
+    The op returns a tensor or a tuple of tensors, and takes its arguments by position.
+    Without `backward`, differentiating it is an error. Without `vmap`, a batch is a loop.
+    """
+    qualified = f"bayes_kernels::{name}"
+    torch.library.define(qualified, schema, tags=torch.Tag.pt2_compliant_tag)
+    torch.library.impl(qualified, "default", run)
+    torch.library.register_fake(qualified, fake)
+    op = getattr(torch.ops.bayes_kernels, name).default
+
+    def refuse(ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError(
+            f"{qualified} has no derivative. For second derivatives, use backend='reference'."
+        )
+
+    backward = backward or refuse
+    setup_context = setup_context or (lambda ctx, inputs, output: None)
+    torch.library.register_autograd(qualified, backward, setup_context=setup_context)
+    torch.library.register_vmap(qualified, vmap or _looped(op, fake))
+
+    # torch.func.grad rejects the formula that register_autograd installs, but takes this one.
+    members = {
+        "forward": staticmethod(lambda *args: op(*args)),
+        "setup_context": staticmethod(setup_context),
+        "backward": staticmethod(backward),
+        "generate_vmap_rule": True,
+    }
+    function: Any = type(name, (torch.autograd.Function,), members)
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return op(*args)
+        return function.apply(*args)
+
+    return call
+
+
+def _looped(op: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    def rule(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
+        def call(function: Callable[..., Any], pick: Callable[[Tensor, int], Tensor]) -> Any:
+            pairs = zip(args, dims, strict=True)
+            return function(*(pick(x, dim) if isinstance(dim, int) else x for x, dim in pairs))
+
+        size = info.batch_size
+        results = [call(op, lambda x, dim, i=i: x.select(dim, i)) for i in range(size)]  # type: ignore[misc]
+        # An empty batch still needs the results' shapes.
+        results = results or [call(fake, lambda x, dim: x.sum(dim, dtype=x.dtype))]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results)[:size], 0
+        stacked = tuple(torch.stack(parts)[:size] for parts in zip(*results, strict=True))
+        return stacked, (0,) * len(stacked)
+
+    return rule

@@ -1,0 +1,48 @@
+// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), one counter per lane.
+#pragma once
+
+#include "common/simd.h"
+
+namespace bk::BK_ISA {
+
+typedef uint64_t WideVec __attribute__((vector_size(4 * kLanes)));
+
+// The low half of each 64-bit lane, times m.
+BK_INLINE WideVec multiply_low(WideVec x, uint32_t m) {
+#if defined(BK_AVX512)
+  return bit_cast<WideVec>(_mm512_maskz_mul_epu32(0xff, bit_cast<__m512i>(x), _mm512_set1_epi64(m)));
+#elif defined(BK_AVX2)
+  return bit_cast<WideVec>(_mm256_mul_epu32(bit_cast<__m256i>(x), _mm256_set1_epi64x(m)));
+#else
+  return (x & 0xffffffffu) * m;
+#endif
+}
+
+BK_INLINE void multiply_wide(UVec x, uint32_t m, UVec& high, UVec& low) {
+  const WideVec pairs = bit_cast<WideVec>(x);
+  const Vec even = bit_cast<Vec>(multiply_low(pairs, m));
+  const Vec odd = bit_cast<Vec>(multiply_low(pairs >> 32, m));
+  low = bit_cast<UVec>(shuffle<LowGroups<1>>(even, odd));
+  high = bit_cast<UVec>(shuffle<HighGroups<1>>(even, odd));
+}
+
+// Replaces N sets of counters by their random words. With N > 1 their latencies overlap.
+template <int N>
+BK_INLINE void philox(UVec (&words)[N][4], uint32_t key0, uint32_t key1) {
+  BK_UNROLL for (int round = 0; round < 10; ++round) {
+    BK_UNROLL for (int set = 0; set < N; ++set) {
+      UVec* c = words[set];
+      UVec high0, low0, high2, low2;
+      multiply_wide(c[0], 0xD2511F53u, high0, low0);
+      multiply_wide(c[2], 0xCD9E8D57u, high2, low2);
+      c[0] = high2 ^ c[1] ^ key0;
+      c[1] = low2;
+      c[2] = high0 ^ c[3] ^ key1;
+      c[3] = low0;
+    }
+    key0 += 0x9E3779B9u;
+    key1 += 0xBB67AE85u;
+  }
+}
+
+}  // namespace bk::BK_ISA

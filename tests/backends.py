@@ -1,0 +1,60 @@
+"""The backends that a test runs on."""
+
+import dataclasses
+import os
+
+import pytest
+import torch
+
+from bayes_kernels import _backends
+
+ISAS = ("avx512", "avx2", "neon", "baseline")
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    backend: str
+    device: str = "cpu"
+    isa: str | None = None
+
+    def __str__(self):
+        return f"{self.backend}-{self.isa or self.device}"
+
+
+def targets(op, *, every_isa=True, reference=True):
+    """Parameters for the indirect fixture `target`: each backend of the op, on each device."""
+    found = [Target("reference"), Target("reference", "cuda")] if reference else []
+    for backend in _backends.fused(op):
+        if backend == "cpu":
+            found += [Target("cpu", isa=isa) for isa in (ISAS if every_isa else [None])]
+        else:
+            found.append(Target(backend, "cuda"))
+        if backend == "triton" and INTERPRETED:
+            found.append(Target("triton"))
+    return [
+        pytest.param((op, t), id=str(t), marks=[pytest.mark.gpu] if t.device == "cuda" else [])
+        for t in found
+    ]
+
+
+def on(op, **options):
+    """Decorates a test that takes `target`."""
+    return pytest.mark.parametrize("target", targets(op, **options), indirect=True)
+
+
+def assert_close_to_oracle(actual, exact, plain, name="", floor=None):
+    """The error may be twice that of plain PyTorch in the same dtype, plus a floor.
+
+    The floor is a multiple of the dtype's epsilon at the size of the exact result (at least 1).
+    """
+    assert actual.shape == exact.shape, name
+    if not exact.numel():
+        return
+    if floor is None:
+        floor = 8 if actual.dtype.itemsize >= 4 else 0.5
+    slack = floor * torch.finfo(actual.dtype).eps * max(exact.abs().max().item(), 1.0)
+    error, allowed = (
+        (x.detach().cpu().double() - exact).abs().max().item() for x in (actual, plain)
+    )
+    assert error <= 2 * allowed + slack, f"{name}: error {error:.3g}, PyTorch's {allowed:.3g}"

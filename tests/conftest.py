@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from bayes_kernels import _backends, _build
+
+
+def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available():
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def target(request, monkeypatch):
+    """A tests.backends.Target, with its instruction set selected."""
+    op, chosen = request.param
+    if chosen.isa:
+        if chosen.isa not in _build.load(_backends.module(op, "cpu").LIBRARY).isas():
+            pytest.skip(f"this CPU has no {chosen.isa}")
+        monkeypatch.setenv("BAYES_KERNELS_ISA", chosen.isa)
+    return chosen
