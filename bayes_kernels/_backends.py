@@ -18,7 +18,12 @@ from torch.autograd import forward_ad
 
 NAMES = ("reference", "cpu", "triton", "cuda")
 # Each op's folder, by its public name.
-OPS = {"permuted_attention": "_attention"}
+OPS = {
+    "permuted_attention": "_attention",
+    "sinkhorn": "_sinkhorn",
+    "gumbel_sinkhorn": "_sinkhorn",
+    "linear_assignment": "_assignment",
+}
 
 _PROBE = torch.empty(0, device="cpu")
 _warned: set[str] = set()

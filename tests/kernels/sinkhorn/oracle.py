@@ -1,0 +1,50 @@
+"""The definitions in NumPy and log-domain PyTorch, sharing no code with the package."""
+
+import math
+
+import numpy as np
+import torch
+
+
+def gumbel_noise(key, shape):
+    """float64 noise of shape (samples, matrices, n, n), for a key of two words."""
+    s, m, i, j = np.indices(shape, dtype=np.uint64)
+    words, (k0, k1) = [j, i // 4, m, s], key
+    for _ in range(10):
+        a, b = words[0] * np.uint64(0xD2511F53), words[2] * np.uint64(0xCD9E8D57)
+        words = [(b >> 32) ^ words[1] ^ k0, b % 2**32, (a >> 32) ^ words[3] ^ k1, a % 2**32]
+        k0, k1 = (k0 + 0x9E3779B9) % 2**32, (k1 + 0xBB67AE85) % 2**32
+    word = np.choose((i % 4).astype(int), words)
+    return torch.from_numpy(-np.log(-np.log((word // 512 + 0.5) / 2**23)))
+
+
+def sinkhorn(scores, tau=1.0, n_iters=20, sizes=None):
+    """Computes in the dtype of the scores."""
+    if sizes is not None:
+        blocks = [
+            torch.nn.functional.pad(sinkhorn(x[:n, :n], tau, n_iters), (0, len(x) - n) * 2)
+            for x, n in zip(scores, sizes.tolist(), strict=True)
+        ]
+        return torch.stack(blocks)
+    logs = scores / tau
+    for _ in range(n_iters):
+        logs = logs.log_softmax(-1).log_softmax(-2)
+    return logs.exp()
+
+
+def has_better_matching(cost, columns, tolerance=0.0):
+    """Whether moving rows round a cycle, or to a free column, lowers the cost (Floyd-Warshall).
+
+    `cost` is one (r, c) matrix with r <= c. Each move must gain more than `tolerance`.
+    """
+    cost, columns = cost.double().cpu().numpy(), columns.cpu().numpy()
+    own = cost[np.arange(len(cost)), columns]
+    if (own == math.inf).any():
+        return True
+    change = np.zeros((cost.shape[1],) * 2)  # a free column's absent row moves for nothing
+    change[columns] = cost - own[:, None] + tolerance
+    for via in range(len(change)):
+        change = np.minimum(change, change[:, via, None] + change[via])
+        if (change.diagonal() < 0).any():
+            return True
+    return False
