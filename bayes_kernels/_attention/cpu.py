@@ -1,5 +1,6 @@
 """The fused SIMD kernel in csrc/attention/."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -31,24 +32,34 @@ def empty_saved(p: Problem) -> Tensor:
 
 def forward(p: Problem, out: Tensor, var: Tensor | None, saved: Tensor) -> float:
     """Returns the share of (pass, query) rows that took the direct formula."""
-    direct_rows = _call("forward", p, view(_with_pass_axis(out)), view(var))
+    direct_rows = _call("forward", p, _with_pass_axis(out), var)
     return direct_rows / (len(p.positions) * p.query.shape[:3].numel())
 
 
 def backward(
     p: Problem, saved: Tensor, grad_out: Tensor, grad_var: Tensor | None, grads: Gradients
 ) -> None:
-    _call("backward", p, view(_with_pass_axis(grad_out)), view(grad_var), *map(view, grads))
+    _call("backward", p, _with_pass_axis(grad_out), grad_var, *grads)
 
 
 def _with_pass_axis(x: Tensor) -> Tensor:
     return x if x.dim() == 5 else x.unsqueeze(0)
 
 
-def _call(entry: str, p: Problem, *tensors: Any) -> int:
+def _call(entry: str, p: Problem, *tensors: Tensor | None) -> Any:
     module = _build.load(LIBRARY)
+    try:
+        problem = _native_problem(module, p)
+    except IndexError:  # the native check is fast; this one says what is wrong
+        check_index_values(p.positions, p.ranks)
+        raise
+    views = map(view, tensors)
+    return getattr(module, entry)(problem, *views, _native.isa(module), _native.threads())
+
+
+def _native_problem(module: ModuleType, p: Problem) -> Any:
     batch, heads, n, _ = p.query.shape
-    problem = module.Problem(
+    return module.Problem(
         shape=p.query.shape,
         passes=len(p.positions),
         radius=p.bias.shape[1] // 2,
@@ -68,8 +79,3 @@ def _call(entry: str, p: Problem, *tensors: Any) -> int:
         scale=p.scale,
         reduce=p.reduce,
     )
-    try:
-        return getattr(module, entry)(problem, *tensors, _native.isa(module), _native.threads())
-    except IndexError:  # the native check is fast; this one says what is wrong
-        check_index_values(p.positions, p.ranks)
-        raise

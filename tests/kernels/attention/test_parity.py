@@ -77,7 +77,7 @@ def test_scores_in_the_thousands(target, value):
     case.query[..., 0], case.key[..., 0] = 4, 1000
     if value is not None:
         case.bias[:, 2:5] = value
-    case.check(target)
+    case.check(target, floor=1000)  # the query's gradient cancels terms of the keys' size
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

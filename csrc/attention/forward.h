@@ -1,0 +1,69 @@
+// The forward pass: tasks are runs of query tiles within one head.
+#pragma once
+
+#include "passes.h"
+
+namespace bk::BK_ISA {
+
+// One thread's scratch memory.
+class Forward {
+ public:
+  Forward(const Problem& p, const Outputs& outputs)
+      : p_(p), outputs_(outputs), head_(p), tile_(head_), direct_(tile_), totals_(p),
+        passes_(tile_, direct_, totals_), moments_(2 * head_.width) {}
+
+  int64_t direct_rows() const { return direct_.rows_done; }
+
+  // Computes every `stride`-th tile of a head from `first` on, which balances causal work.
+  void run(int64_t head, int64_t first, int64_t stride) {
+    head_.select(head);
+    for (int64_t start = first * kTile; start < p_.n; start += stride * kTile) {
+      int32_t tokens[kTile];
+      std::iota(tokens, tokens + kTile, start);
+      tile_.compute(tokens, p_.n - start);
+      passes_.compute();
+      for (int i = 0; i < tile_.size; ++i) write(i);
+    }
+  }
+
+ private:
+  void write(int i) {
+    const View &out = outputs_.out, &var = outputs_.var;
+    const int64_t b = head_.b, h = head_.h, token = tile_.tokens[i];
+    if (p_.reduce == Reduce::none) {
+      for (int64_t m = 0; m < p_.passes; ++m)
+        head_.write(out, out.at(m, b, h, token), 4, passes_.row(m, i));
+      return;
+    }
+    float *mean = moments_, *variance = moments_ + head_.width;
+    passes_.moments(i, mean, variance);
+    head_.write(out, out.at(0, b, h, token), 4, mean);
+    if (var) head_.write(var, var.at(b, h, token), 3, variance);
+  }
+
+  const Problem& p_;
+  const Outputs& outputs_;
+  Head head_;
+  Tile tile_;
+  DirectRow direct_;
+  Totals totals_;
+  Passes passes_;
+  Buffer<float> moments_;
+};
+
+inline int64_t forward(const Problem& p, const Outputs& outputs, int threads) {
+  // Heads are split only when there are too few to keep the threads busy: each part packs anew.
+  const int64_t heads = p.batch * p.heads;
+  const int64_t parts = std::min(ceil_div(8 * threads, heads), ceil_div(p.n, 4 * kTile));
+  std::vector<std::unique_ptr<Forward>> workers(team_size(threads, heads * parts));
+  for (auto& worker : workers) worker.reset(new Forward(p, outputs));
+  parallel_for(heads * parts, threads, [&](int64_t task, int thread) {
+    [[maybe_unused]] FlushSubnormals flush;
+    workers[thread]->run(task / parts, task % parts, parts);
+  });
+  int64_t direct_rows = 0;
+  for (const auto& worker : workers) direct_rows += worker->direct_rows();
+  return direct_rows;
+}
+
+}  // namespace bk::BK_ISA

@@ -1,0 +1,97 @@
+// What the formulas of the backward pass share for one tile, and the direct one among them.
+#pragma once
+
+#include "passes.h"
+#include "relaxed.h"
+
+namespace bk::BK_ISA {
+
+// With g_m the gradient of pass m's output o_m, Z_m its total and kept the weights after dropout,
+// the derivative in the factor 1 + w of a pair (i, j) is
+//
+//   A_m = (kept_ij g_m . v_j - e_ij g_m . o_m) / Z_m,
+//
+// and the gradient of its score is the sum over passes of (1 + w) A_m.
+struct GradientTile {
+  const Problem& p;
+  const Outputs& upstream;
+  Head head;
+  Tile tile;
+  DirectRow direct;
+  Totals totals;
+  RelaxedBlock block;
+  int64_t first_member = -1;  // the tile's place in `block`, or -1 outside any
+
+  Buffer<float> grad_scores;  // [key][query]
+  Buffer<float> grad_values;  // [key][width], summed over the head's tiles
+  Buffer<float> grad_factor;  // [band]: the sum of A over the tile's split rows
+  Buffer<double> grad_bias;   // [band], summed over the head's tiles
+  Buffer<float> centres;      // [pass][query]: g_m . o_m
+
+  GradientTile(const Problem& problem, const Outputs& upstream_gradients)
+      : p(problem), upstream(upstream_gradients), head(p), tile(head), direct(tile), totals(p),
+        block(head), grad_scores((p.n + 1) * kTile), grad_values((p.n + 1) * head.width),
+        grad_factor(round_up(head.band, kLanes)), grad_bias(head.band), centres(p.passes * kTile),
+        slopes_(p.n) {
+    fill(grad_scores, (p.n + 1) * kTile);  // bands add zeros to rows beyond the limit
+  }
+
+  // Reads the gradient of query i's output, in pass m or in the mean.
+  void read_upstream(int64_t m, int i, float* row) const {
+    head.read(upstream.out, upstream.out.at(m, head.b, head.h, tile.tokens[i]), 4, row);
+  }
+
+  // Writes A_m for the block's keys. product(member, at, i) is kept g_m . v for a vector of
+  // queries from i on, whose weights start at `at`.
+  template <class Product>
+  BK_INLINE void fill_block(int64_t m, const Product& product) {
+    for (int i = 0; i < kTile; i += kLanes) {
+      const Vec inverse = load(totals.inverse + m * kTile + i);
+      const Vec centre = load(centres + m * kTile + i);
+      for (int64_t l = 0; l < block.size; ++l) {
+        const int64_t at = int64_t{block.keys[l]} * kTile + i;
+        store(block.derivatives(m, l) + first_member + i,
+              (product(l, at, i) - centre * load(tile.weights + at)) * inverse);
+      }
+    }
+  }
+
+  // Adds all that the direct rows contribute. grad_out(m, i) is g_m for query i.
+  template <class GradOut>
+  void add_direct_rows(const GradOut& grad_out) {
+    for (int64_t m = 0; m < p.passes; ++m)
+      for (int i = 0; i < tile.size; ++i)
+        if (totals.direct[m * kTile + i] && direct.compute(m, i)) add_direct(m, i, grad_out(m, i));
+  }
+
+ private:
+  void add_direct(int64_t m, int i, const float* grad_out) {
+    const int64_t width = head.width;
+    const float* softmax = direct.softmax;
+    double sum = 0;
+    for (int64_t j = 0; j < tile.limit; ++j) {
+      const float factor = tile.dropout_factor(j, i);
+      slopes_[j] = factor * dot(grad_out, head.values + j * width, width);
+      sum += softmax[j] * slopes_[j];
+      add_scaled(grad_values + j * width, softmax[j] * factor, grad_out, width);
+    }
+    const float centre = sum;
+    for (int64_t j = 0; j < tile.limit; ++j) {
+      slopes_[j] -= centre;
+      grad_scores[j * kTile + i] += softmax[j] * slopes_[j];
+    }
+    const int32_t* near = head.near(m, tile.tokens[i]);
+    for (int64_t r = 0; r < head.band; ++r)
+      if (near[r] < tile.limit) grad_bias[r] += softmax[near[r]] * slopes_[near[r]];
+    for (int64_t l = 0; first_member >= 0 && l < block.size; ++l) {
+      const int64_t j = block.keys[l];
+      if (j >= tile.limit) continue;
+      const float log_weight = std::min(tile.scores[j * kTile + i] - direct.log_total, p.log_cap);
+      block.derivatives(m, l)[first_member + i] = std::exp(log_weight) * slopes_[j];
+    }
+  }
+
+  Buffer<float> slopes_;  // [key]: the loss's slope in each weight of a direct row
+};
+
+}  // namespace bk::BK_ISA

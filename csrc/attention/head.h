@@ -1,0 +1,136 @@
+// One head of one sample, packed for its tiles of queries.
+#pragma once
+
+#include "common/convert.h"
+#include "gemm.h"
+
+namespace bk::BK_ISA {
+
+// A "key" is an index into the tokens that some query attends to; padding is left out, so it
+// costs nothing and may hold NaN. Key `count` is a dummy of zeros, for every slot without a key.
+struct Head {
+  const Problem& p;
+  const int64_t width;   // d, rounded up to whole vectors
+  const int64_t radius;  // R, less the offsets that n tokens cannot reach
+  const int64_t band;    // 2 radius + 1
+  const bool mask_is_per_key;
+
+  int64_t b = -1, h = -1, count = 0;
+  Buffer<int32_t> token_of, key_of;
+  Buffer<float> keys, values;  // [key][width]
+  Buffer<float> key_mask;      // [key], additive
+  bool has_key_mask = false;
+  Buffer<float> bias, extra;  // [band]: the bias, and expm1 of it
+  bool bias_overflows = false;
+
+  explicit Head(const Problem& problem)
+      : p(problem),
+        width(round_up(p.d, kLanes)),
+        radius(std::min(p.radius, p.n - 1)),
+        band(2 * radius + 1),
+        mask_is_per_key(p.mask.stride[2] == 0),
+        token_of(p.n),
+        key_of(p.n),
+        keys((p.n + 1) * width),
+        values((p.n + 1) * width),
+        key_mask(p.n),
+        bias(band),
+        extra(band),
+        slots_(p.passes * p.n),
+        key_in_slot_(p.passes * (p.n + band)) {}
+
+  // Selects head `index` of the B * H.
+  void select(int64_t index) {
+    if (index == b * p.heads + h) return;
+    b = index / p.heads;
+    h = index % p.heads;
+    find_keys();
+    for (int64_t j = 0; j < count; ++j) {
+      read(p.key, p.key.at(b, h, token_of[j]), 3, keys + j * width);
+      read(p.value, p.value.at(b, h, token_of[j]), 3, values + j * width);
+    }
+    fill(values + count * width, width);
+    invert_positions();
+    read_bias();
+  }
+
+  int32_t slot(int64_t m, int64_t token) const { return slots_[m * p.n + token]; }
+
+  // The `band` keys around a token in pass m, in the order of the bias.
+  const int32_t* near(int64_t m, int64_t token) const {
+    return key_in_slot_ + m * (p.n + band) + slot(m, token);
+  }
+
+  // The additive mask between two tokens.
+  float mask(int64_t query, int64_t key) const {
+    const int64_t at = p.mask.at(b, h, query, key);
+    switch (p.mask.dtype) {
+      case Dtype::boolean: return p.mask.as<uint8_t>()[at] ? 0.f : -kInf;
+      case Dtype::bf16: return from_bf16(p.mask.as<uint16_t>()[at]);
+      case Dtype::f16: return from_f16(p.mask.as<uint16_t>()[at]);
+      default: return p.mask.as<float>()[at];
+    }
+  }
+
+  // Reads the d numbers along `axis` into a row of `width`.
+  void read(const View& view, int64_t offset, int axis, float* row) const {
+    if (width > p.d) store(row + width - kLanes, Vec{});
+    load_row(view, offset, view.stride[axis], p.d, row);
+  }
+
+  void write(const View& view, int64_t offset, int axis, const float* row) const {
+    store_row(view, offset, view.stride[axis], p.d, row);
+  }
+
+ private:
+  // Up to this bias, a weight that underflowed without it is negligible with it too.
+  static constexpr float kLargestSplitBias = 30;
+
+  bool is_attended(int64_t token) const {
+    const int64_t first = mask_is_per_key ? p.n - 1 : p.causal ? token : 0;
+    for (int64_t query = p.n - 1; query >= first; --query)
+      if (mask(query, token) != -kInf) return true;
+    return false;
+  }
+
+  void find_keys() {
+    count = 0;
+    has_key_mask = false;
+    for (int64_t token = 0; token < p.n; ++token)
+      if (!p.mask || is_attended(token)) token_of[count++] = token;
+    std::fill_n(&key_of[0], p.n, count);
+    for (int64_t j = 0; j < count; ++j) key_of[token_of[j]] = j;
+    for (int64_t j = 0; p.mask && mask_is_per_key && j < count; ++j) {
+      key_mask[j] = mask(0, token_of[j]);
+      has_key_mask |= key_mask[j] != 0;
+    }
+  }
+
+  void invert_positions() {
+    for (int64_t m = 0; m < p.passes; ++m) {
+      const int64_t* positions = p.positions.as<int64_t>() + p.positions.at(m, b);
+      int32_t* in_slot = key_in_slot_ + m * (p.n + band) + radius;
+      std::fill_n(in_slot - radius, radius, count);
+      std::fill_n(in_slot + p.n, radius, count);
+      for (int64_t token = 0; token < p.n; ++token) {
+        const int64_t position = positions[token * p.positions.stride[2]];
+        slots_[m * p.n + token] = position;
+        in_slot[position] = key_of[token];
+      }
+    }
+  }
+
+  void read_bias() {
+    bias_overflows = false;
+    for (int64_t r = 0; r < band; ++r) {
+      bias[r] = p.bias.as<float>()[p.bias.at(h, p.radius - radius + r)];
+      bias_overflows |= !(bias[r] <= kLargestSplitBias);
+      extra[r] = std::expm1(std::min(kLargestSplitBias, bias[r]));
+    }
+  }
+
+  Buffer<int32_t> slots_;        // [pass][token]
+  Buffer<int32_t> key_in_slot_;  // [pass][radius + slot]
+};
+
+}  // namespace bk::BK_ISA

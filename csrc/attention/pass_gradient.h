@@ -1,0 +1,143 @@
+// The backward pass when each pass has a gradient of its own: one ordinary attention backward
+// with the sums of g_m / Z_m and of g_m . o_m / Z_m, plus the bands.
+#pragma once
+
+#include "gradient_tile.h"
+
+namespace bk::BK_ISA {
+
+class PassGradient {
+ public:
+  explicit PassGradient(GradientTile& shared)
+      : s_(shared), p_(shared.p), head_(shared.head), tile_(shared.tile),
+        passes_(tile_, s_.direct, s_.totals), pooled_(kTile * head_.width),
+        rows_(4 * head_.width), block_values_(std::min(p_.block, p_.n) * head_.width),
+        block_products_(std::min(p_.block, p_.n) * kTile) {}
+
+  void compute() {
+    passes_.compute();
+    fill(pooled_, kTile * head_.width);
+    fill(pooled_centres_, kTile);
+    for (int i = 0; i < tile_.size; ++i) replace_outputs_by_gradients(i);
+    for (int i = tile_.size; i < kTile; ++i) clear_unused(i);
+    add_shared();
+    add_bands();
+    if (s_.first_member >= 0) fill_block();
+    s_.add_direct_rows([&](int64_t m, int i) { return passes_.row(m, i); });
+  }
+
+ private:
+  void replace_outputs_by_gradients(int i) {
+    const int64_t width = head_.width;
+    float *grad_out = rows_, *grad_var = rows_ + width, *mean = rows_ + 2 * width;
+    const bool reduced = p_.reduce != Reduce::none;
+    const float share = 1.f / p_.passes;
+    if (reduced) {
+      const View& var = s_.upstream.var;
+      s_.read_upstream(0, i, grad_out);
+      head_.read(var, var.at(head_.b, head_.h, tile_.tokens[i]), 3, grad_var);
+      passes_.moments(i, mean, rows_ + 3 * width);
+    }
+    for (int64_t m = 0; m < p_.passes; ++m) {
+      if (!reduced) s_.read_upstream(m, i, grad_out);
+      float* row = passes_.row(m, i);
+      Vec product{};
+      for (int64_t c = 0; c < width; c += kLanes) {
+        const Vec out = load(row + c);
+        Vec grad = load(grad_out + c);
+        if (reduced) grad = (grad + 2 * load(grad_var + c) * (out - load(mean + c))) * share;
+        product += grad * out;
+        store(row + c, grad);
+      }
+      const float inverse = s_.totals.inverse[m * kTile + i];
+      s_.centres[m * kTile + i] = reduce_sum(product);
+      pooled_centres_[i] += inverse * s_.centres[m * kTile + i];
+      add_scaled(pooled_ + i * width, inverse, row, width);
+    }
+  }
+
+  void clear_unused(int i) {
+    for (int64_t m = 0; m < p_.passes; ++m) {
+      fill(passes_.row(m, i), head_.width);
+      s_.totals.inverse[m * kTile + i] = s_.centres[m * kTile + i] = 0;
+    }
+  }
+
+  void add_shared() {
+    const float *weights = tile_.weights, *kept = tile_.kept;
+    float* grad_scores = s_.grad_scores;
+    tile_.multiply(head_.values, tile_.limit, pooled_, grad_scores);
+    Vec centre[kTileVectors];
+    BK_UNROLL for (int v = 0; v < kTileVectors; ++v) centre[v] = load(pooled_centres_ + v * kLanes);
+    for (int64_t j = 0; j < tile_.limit; ++j)
+      BK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        const int64_t at = j * kTile + v * kLanes;
+        store(grad_scores + at,
+              load(kept + at) * load(grad_scores + at) - centre[v] * load(weights + at));
+      }
+    gemm(tile_.limit, head_.width, tile_.size, {kept, kTile, 1}, pooled_, s_.grad_values, true);
+  }
+
+  // Rows of up to four vectors get a loop of fixed length, which keeps g in registers.
+  template <int Vectors = 4>
+  void add_bands() {
+    if constexpr (Vectors > 0)
+      if (head_.width != Vectors * kLanes) return add_bands<Vectors / 2>();
+    for (int64_t m = 0; m < p_.passes; ++m)
+      for (int i = 0; i < tile_.size; ++i) add_band<Vectors>(m, i);
+  }
+
+  template <int Vectors>
+  BK_INLINE void add_band(int64_t m, int i) {
+    const float inverse = s_.totals.inverse[m * kTile + i], centre = s_.centres[m * kTile + i];
+    if (inverse == 0) return;
+    const int64_t width = Vectors ? Vectors * kLanes : head_.width, band = head_.band;
+    const float *weights = tile_.weights + i, *kept = tile_.kept + i, *extra = head_.extra;
+    const float *values = head_.values, *grad_out = passes_.row(m, i);
+    float *grad_values = s_.grad_values, *grad_scores = s_.grad_scores + i;
+    float* grad_factor = s_.grad_factor;
+    const int32_t* near = head_.near(m, tile_.tokens[i]);
+    Vec held[Vectors + 1];
+    BK_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = load(grad_out + v * kLanes);
+    for (int64_t r = 0; r < band; ++r) {
+      const int64_t j = near[r];
+      const float w = extra[r], weight = kept[j * kTile] * inverse;
+      Vec product{};
+      _Pragma("GCC unroll 4") for (int64_t v = 0; v < width / kLanes; ++v) {
+        const Vec grad = Vectors ? held[v] : load(grad_out + v * kLanes);
+        const int64_t at = j * width + v * kLanes;
+        product += grad * load(values + at);
+        store(grad_values + at, load(grad_values + at) + w * weight * grad);
+      }
+      const float derivative = weight * reduce_sum(product) - centre * inverse * weights[j * kTile];
+      grad_scores[j * kTile] += w * derivative;
+      grad_factor[r] += derivative;
+    }
+  }
+
+  void fill_block() {
+    const RelaxedBlock& block = s_.block;
+    const int64_t width = head_.width;
+    for (int64_t l = 0; s_.first_member == 0 && l < block.size; ++l)
+      copy_row(head_.values + block.keys[l] * width, 1, block_values_ + l * width, 1, width);
+    for (int64_t m = 0; m < p_.passes; ++m) {
+      tile_.multiply(block_values_, block.size, passes_.row(m, 0), block_products_);
+      s_.fill_block(m, [&](int64_t l, int64_t at, int i) {
+        return load(tile_.kept + at) * load(block_products_ + l * kTile + i);
+      });
+    }
+  }
+
+  GradientTile& s_;
+  const Problem& p_;
+  const Head& head_;
+  const Tile& tile_;
+  Passes passes_;
+  Buffer<float> pooled_;  // [query][width]: the sum of g_m / Z_m
+  float pooled_centres_[kTile];
+  Buffer<float> rows_;
+  Buffer<float> block_values_;    // [member][width]
+  Buffer<float> block_products_;  // [member][query]
+};
+
+}  // namespace bk::BK_ISA
