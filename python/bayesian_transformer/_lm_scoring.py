@@ -140,9 +140,15 @@ def _forward(model: Any, tokens: Tensor, cache: Any, keep: int) -> tuple[Tensor,
     if "logits_to_keep" in accepted:
         arguments["logits_to_keep"] = keep
     output = model(input_ids=tokens.to(model.device), **arguments)
-    if output.get(name) is None:
-        raise TypeError(
-            "model must be a causal language model with a key-value cache, got "
-            f"{type(model).__name__}, which returned none"
-        )
+    _check_cache(model, output.get(name))
     return output.logits[:, -keep:].float().log_softmax(-1), output[name]
+
+
+def _check_cache(model: Any, cache: Any) -> None:
+    # Some recurrent layers (Mamba's) silently drop their state when fed several tokens at once.
+    layers = getattr(cache, "layers", None)
+    if not layers or any(hasattr(layer, "conv_states") for layer in layers):
+        raise TypeError(
+            "model must be a causal language model with a key-value cache and no recurrent "
+            f"layers, got {type(model).__name__}"
+        )

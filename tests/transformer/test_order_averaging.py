@@ -244,6 +244,6 @@ def test_refuses_bad_options(model, tokenizer, change, message):
 def test_refuses_other_kinds_of_model(model, tokenizer):
     t5 = transformers.T5ForConditionalGeneration(transformers.T5Config(**TINY, d_ff=8))
     bert = tiny_model("bert", intermediate_size=8)  # It generates, but attends both ways.
-    for wrong in (MODEL, model.transformer, t5, bert):
+    for wrong in (MODEL, model.transformer, t5, bert, tiny_model("mamba")):
         with pytest.raises(TypeError, match=f"causal language model.*{type(wrong).__name__}"):
             average_over_orders(wrong, tokenizer, **TASK)
