@@ -9,8 +9,9 @@ namespace bk::BK_ISA {
 class Forward {
  public:
   Forward(const Problem& p, const Outputs& outputs)
-      : p_(p), outputs_(outputs), head_(p), tile_(head_), direct_(tile_), totals_(p),
-        passes_(tile_, direct_, totals_), moments_(2 * head_.width) {}
+      : p_(p), outputs_(outputs), head_(p), tile_(head_), direct_(tile_), totals_(tile_),
+        passes_(tile_, direct_, totals_), mean_(kTile * head_.width),
+        variance_(kTile * head_.width) {}
 
   int64_t direct_rows() const { return direct_.rows_done; }
 
@@ -22,6 +23,7 @@ class Forward {
       std::iota(tokens, tokens + kTile, start);
       tile_.compute(tokens, p_.n - start);
       passes_.compute();
+      if (p_.reduce != Reduce::none) passes_.moments(mean_, variance_);
       for (int i = 0; i < tile_.size; ++i) write(i);
     }
   }
@@ -35,10 +37,8 @@ class Forward {
         head_.write(out, out.at(m, b, h, token), 4, passes_.row(m, i));
       return;
     }
-    float *mean = moments_, *variance = moments_ + head_.width;
-    passes_.moments(i, mean, variance);
-    head_.write(out, out.at(0, b, h, token), 4, mean);
-    if (var) head_.write(var, var.at(b, h, token), 3, variance);
+    head_.write(out, out.at(0, b, h, token), 4, mean_ + i * head_.width);
+    if (var) head_.write(var, var.at(b, h, token), 3, variance_ + i * head_.width);
   }
 
   const Problem& p_;
@@ -48,7 +48,7 @@ class Forward {
   DirectRow direct_;
   Totals totals_;
   Passes passes_;
-  Buffer<float> moments_;
+  Buffer<float> mean_, variance_;  // [query][width]
 };
 
 inline int64_t forward(const Problem& p, const Outputs& outputs, int threads) {

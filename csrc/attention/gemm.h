@@ -5,6 +5,9 @@
 
 namespace bk::BK_ISA {
 
+// A hot loop in a function of its own has all the registers to itself.
+#define BK_NOINLINE __attribute__((noinline))
+
 // The left factor, whose elements are broadcast one by one and so may have any strides.
 struct Strided {
   const float* data;
@@ -60,6 +63,14 @@ inline void gemm(int64_t rows, int64_t cols, int64_t depth, Strided a, const flo
     }
     start += kGemmDepth;
   } while (start < depth);
+}
+
+// Hides where a pointer came from. GCC otherwise keeps one base for each constant offset from a
+// gathered address, and spills them.
+template <class T>
+BK_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
 }
 
 inline void fill(float* row, int64_t count, float value = 0) {

@@ -29,7 +29,7 @@ struct GradientTile {
   Buffer<float> centres;      // [pass][query]: g_m . o_m
 
   GradientTile(const Problem& problem, const Outputs& upstream_gradients)
-      : p(problem), upstream(upstream_gradients), head(p), tile(head), direct(tile), totals(p),
+      : p(problem), upstream(upstream_gradients), head(p), tile(head), direct(tile), totals(tile),
         block(head), grad_scores((p.n + 1) * kTile), grad_values((p.n + 1) * head.width),
         grad_factor(round_up(head.band, kLanes)), grad_bias(head.band), centres(p.passes * kTile),
         slopes_(p.n) {
@@ -59,9 +59,9 @@ struct GradientTile {
   // Adds all that the direct rows contribute. grad_out(m, i) is g_m for query i.
   template <class GradOut>
   void add_direct_rows(const GradOut& grad_out) {
-    for (int64_t m = 0; m < p.passes; ++m)
-      for (int i = 0; i < tile.size; ++i)
-        if (totals.direct[m * kTile + i] && direct.compute(m, i)) add_direct(m, i, grad_out(m, i));
+    totals.for_direct_rows([&](int64_t m, int i) {
+      if (direct.compute(m, i)) add_direct(m, i, grad_out(m, i));
+    });
   }
 
  private:

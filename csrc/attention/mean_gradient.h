@@ -17,6 +17,7 @@ class MeanGradient {
 
   void compute() {
     find_products();
+    s_.totals.start();
     for (int64_t m = 0; m < p_.passes; ++m)
       for (int i = 0; i < kTile; i += kGroup) find_totals(m, i);
     add_shared();
@@ -54,7 +55,7 @@ class MeanGradient {
     BK_UNROLL for (int v = 0; v < kTileVectors; ++v) store(product_sums_ + v * kLanes, sum[v]);
   }
 
-  BK_INLINE void find_totals(int64_t m, int i) {
+  BK_NOINLINE void find_totals(int64_t m, int i) {
     const float *weights = tile_.weights + i, *products = products_ + i, *extra = head_.extra;
     const int32_t* near[kGroup];
     float total[kGroup] = {}, product[kGroup] = {};
@@ -66,7 +67,7 @@ class MeanGradient {
         product[g] += extra[r] * products[at];
       }
     BK_UNROLL for (int g = 0; g < kGroup; ++g) {
-      const float inverse = s_.totals.set(tile_, m, i + g, tile_.total[i + g] + total[g]);
+      const float inverse = s_.totals.set(m, i + g, tile_.total[i + g] + total[g]);
       s_.centres[m * kTile + i + g] = (product_sums_[i + g] + product[g]) * inverse;
     }
   }
@@ -90,7 +91,7 @@ class MeanGradient {
       }
   }
 
-  BK_INLINE void add_band(int64_t m, int i) {
+  BK_NOINLINE void add_band(int64_t m, int i) {
     const float *weights = tile_.weights + i, *kept = tile_.kept + i, *products = products_ + i;
     float *grad_scores = s_.grad_scores + i, *mix = mix_ + i;
     const int32_t* near[kGroup];

@@ -11,15 +11,16 @@ class PassGradient {
   explicit PassGradient(GradientTile& shared)
       : s_(shared), p_(shared.p), head_(shared.head), tile_(shared.tile),
         passes_(tile_, s_.direct, s_.totals), pooled_(kTile * head_.width),
-        rows_(4 * head_.width), block_values_(std::min(p_.block, p_.n) * head_.width),
+        rows_(2 * head_.width), mean_(kTile * head_.width), variance_(kTile * head_.width),
+        block_values_(std::min(p_.block, p_.n) * head_.width),
         block_products_(std::min(p_.block, p_.n) * kTile) {}
 
   void compute() {
     passes_.compute();
+    if (p_.reduce != Reduce::none) passes_.moments(mean_, variance_);
     fill(pooled_, kTile * head_.width);
     fill(pooled_centres_, kTile);
-    for (int i = 0; i < tile_.size; ++i) replace_outputs_by_gradients(i);
-    for (int i = tile_.size; i < kTile; ++i) clear_unused(i);
+    for (int i = 0; i < kTile; ++i) replace_outputs_by_gradients(i);
     add_shared();
     add_bands();
     if (s_.first_member >= 0) fill_block();
@@ -29,14 +30,13 @@ class PassGradient {
  private:
   void replace_outputs_by_gradients(int i) {
     const int64_t width = head_.width;
-    float *grad_out = rows_, *grad_var = rows_ + width, *mean = rows_ + 2 * width;
+    float *grad_out = rows_, *grad_var = rows_ + width, *mean = mean_ + i * width;
     const bool reduced = p_.reduce != Reduce::none;
     const float share = 1.f / p_.passes;
     if (reduced) {
       const View& var = s_.upstream.var;
       s_.read_upstream(0, i, grad_out);
       head_.read(var, var.at(head_.b, head_.h, tile_.tokens[i]), 3, grad_var);
-      passes_.moments(i, mean, rows_ + 3 * width);
     }
     for (int64_t m = 0; m < p_.passes; ++m) {
       if (!reduced) s_.read_upstream(m, i, grad_out);
@@ -53,13 +53,6 @@ class PassGradient {
       s_.centres[m * kTile + i] = reduce_sum(product);
       pooled_centres_[i] += inverse * s_.centres[m * kTile + i];
       add_scaled(pooled_ + i * width, inverse, row, width);
-    }
-  }
-
-  void clear_unused(int i) {
-    for (int64_t m = 0; m < p_.passes; ++m) {
-      fill(passes_.row(m, i), head_.width);
-      s_.totals.inverse[m * kTile + i] = s_.centres[m * kTile + i] = 0;
     }
   }
 
@@ -88,7 +81,7 @@ class PassGradient {
   }
 
   template <int Vectors>
-  BK_INLINE void add_band(int64_t m, int i) {
+  BK_NOINLINE void add_band(int64_t m, int i) {
     const float inverse = s_.totals.inverse[m * kTile + i], centre = s_.centres[m * kTile + i];
     if (inverse == 0) return;
     const int64_t width = Vectors ? Vectors * kLanes : head_.width, band = head_.band;
@@ -102,12 +95,13 @@ class PassGradient {
     for (int64_t r = 0; r < band; ++r) {
       const int64_t j = near[r];
       const float w = extra[r], weight = kept[j * kTile] * inverse;
+      const float* value = opaque(values + j * width);
+      float* grad_value = opaque(grad_values + j * width);
       Vec product{};
       _Pragma("GCC unroll 4") for (int64_t v = 0; v < width / kLanes; ++v) {
         const Vec grad = Vectors ? held[v] : load(grad_out + v * kLanes);
-        const int64_t at = j * width + v * kLanes;
-        product += grad * load(values + at);
-        store(grad_values + at, load(grad_values + at) + w * weight * grad);
+        product += grad * load(value + v * kLanes);
+        store(grad_value + v * kLanes, load(grad_value + v * kLanes) + w * weight * grad);
       }
       const float derivative = weight * reduce_sum(product) - centre * inverse * weights[j * kTile];
       grad_scores[j * kTile] += w * derivative;
@@ -136,6 +130,7 @@ class PassGradient {
   Buffer<float> pooled_;  // [query][width]: the sum of g_m / Z_m
   float pooled_centres_[kTile];
   Buffer<float> rows_;
+  Buffer<float> mean_, variance_;  // [query][width]
   Buffer<float> block_values_;    // [member][width]
   Buffer<float> block_products_;  // [member][query]
 };

@@ -62,16 +62,6 @@ struct Tile {
     return p.dropout_threshold && std::signbit(kept[key * kTile + i]) ? 0.f : p.dropout_scale;
   }
 
-  // Whether query i may add the bands to the shared sums, given its total in some pass.
-  bool may_split(int i, float pass_total) const {
-    // A negative bias can cancel most of the total, and the rounding error grows by that ratio.
-    const float least_share = p.query.dtype == Dtype::f32 ? 1.f / 2 : 1.f / 64;
-    // Beside a score this large (a mask of the lowest float) the definition rounds the bias away.
-    constexpr float kAbsorbs = 1 << 24;
-    return pass_total >= least_share * total[i] && !head.bias_overflows &&
-           std::abs(top[i]) < kAbsorbs;
-  }
-
  private:
   void find_limit() {
     limit = head.count;
