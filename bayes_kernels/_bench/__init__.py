@@ -1,0 +1,16 @@
+"""The `bench` command. benchmarks/ runs the same cases under pytest-benchmark.
+
+A suite is a module here with `cases(settings) -> Iterator[Case]`.
+"""
+
+import importlib
+from collections.abc import Iterable
+
+from bayes_kernels._bench.case import Case, Settings
+
+SUITES = ("attention", "memory", "sinkhorn", "assignment", "layer")
+
+
+def all_cases(settings: Settings, suites: Iterable[str] = SUITES) -> list[Case]:
+    modules = (importlib.import_module(f"{__name__}.{suite}") for suite in suites)
+    return [case for module in modules for case in module.cases(settings)]

@@ -1,0 +1,60 @@
+"""What a benchmark case is."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    device: str = "cpu"
+    dtype: torch.dtype = torch.float32
+    batch: int | None = None
+    n: int | None = None
+    heads: int = 4
+    head_size: int = 32
+    passes: int = 5
+    radius: int = 8
+
+    def shapes(self, *defaults: tuple[int, int]) -> list[tuple[int, int]]:
+        """(batch, n) pairs: the one that was asked for, or else the suite's own."""
+        if self.batch is None and self.n is None:
+            return list(defaults)
+        return [(self.batch or defaults[0][0], self.n or defaults[0][1])]
+
+
+@dataclasses.dataclass
+class Workload:
+    """Inputs made ready. `check` returns the error against the reference, or raises ParityError."""
+
+    backend: str
+    ours: Callable[[], object]
+    baselines: dict[str, Callable[[], object]]
+    check: Callable[[], float]
+    notes: dict[str, object] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    prepare: Callable[[], Workload]
+    threads: int | None = None  # None keeps torch's setting
+
+
+class ParityError(RuntimeError):
+    """A kernel disagrees with its reference, so its time would mean nothing."""
+
+
+def parity_error(actual: Iterable[Tensor], expected: Iterable[Tensor], dtype: torch.dtype) -> float:
+    """The largest error, relative to each tensor's largest element (or to 1, if that is less)."""
+    limit = max(1e-4, 4 * torch.finfo(dtype).eps)
+    worst = 0.0
+    for index, (ours, reference) in enumerate(zip(actual, expected, strict=True)):
+        ours, reference = ours.detach().double(), reference.detach().double()
+        error = float((ours - reference).abs().max() / reference.abs().max().clamp(min=1))
+        if not error <= limit:
+            raise ParityError(f"result {index} is off by {error:.2g}; the limit is {limit:.2g}")
+        worst = max(worst, error)
+    return worst

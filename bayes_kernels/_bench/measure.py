@@ -1,0 +1,82 @@
+"""Time and peak memory."""
+
+import contextlib
+import ctypes
+import gc
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+Work = Callable[[], object]
+_SAMPLE_SECONDS = 0.02
+_FEWEST_ROUNDS = 5
+
+
+@contextlib.contextmanager
+def thread_count(threads: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def synchronize(device: str) -> None:
+    if device.startswith("cuda"):
+        torch.cuda.synchronize(device)
+
+
+def seconds_per_call(work: Work, device: str, calls: int = 1) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    synchronize(device)
+    return (time.perf_counter() - start) / calls
+
+
+def interleaved(works: Mapping[str, Work], device: str, seconds: float) -> dict[str, list[float]]:
+    """Seconds a call, for each round. All take turns, so that they share the machine's noise."""
+    calls = {}
+    for name, work in works.items():
+        work()
+        calls[name] = max(1, round(_SAMPLE_SECONDS / seconds_per_call(work, device)))
+    times: dict[str, list[float]] = {name: [] for name in works}
+    names, rounds, end = list(works), 0, time.perf_counter() + seconds
+    while rounds < _FEWEST_ROUNDS or time.perf_counter() < end:
+        for name in names:
+            times[name].append(seconds_per_call(works[name], device, calls[name]))
+        names.append(names.pop(0))
+        rounds += 1
+    return times
+
+
+def peak_bytes(work: Work, device: str) -> int | None:
+    """The most memory that one call adds, its results included. None where it cannot be read.
+
+    On the CPU this is resident memory, so that the kernels' own scratch counts too.
+    """
+    gc.collect()
+    if device.startswith("cuda"):
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    except (AttributeError, OSError, TypeError):
+        return None
+    before = _status_bytes("VmRSS")
+    results = work()
+    peak = _status_bytes("VmHWM")
+    del results
+    return max(0, peak - before)
+
+
+def _status_bytes(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])

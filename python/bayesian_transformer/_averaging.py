@@ -1,0 +1,104 @@
+"""Attention averaged over token orders: the position bias, and where the orders come from."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from bayes_kernels import linear_assignment, permuted_attention
+from bayesian_transformer import _fixed_noise
+from bayesian_transformer._config import BayesianLayerConfig
+from bayesian_transformer._masks import Masks
+from bayesian_transformer.learned_permutations import LearnedPermutationGenerator
+
+_BIAS_PEAK = 6.0
+
+
+class PermutationAveraging(nn.Module):
+    """Takes projected queries, keys and values, so that any attention module can hold one."""
+
+    eval_key: Tensor
+
+    def __init__(self, config: BayesianLayerConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.position_bias = nn.Parameter(_peaked_bias(config.n_heads, config.radius))
+        self.register_buffer("eval_key", _fixed_noise.new_key())
+        self.generator = _local_generator(config) if config.use_learned_permutations else None
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, masks: Masks, reduce: str = "mean"
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """(B, H, n, d) inputs to the result of `permuted_attention`."""
+        positions, ranks, relaxed = self.draw(query.shape[2], masks.real)
+        return permuted_attention(  # type: ignore[call-overload]
+            query,
+            key,
+            value,
+            positions,
+            self.position_bias,
+            masks.attention,
+            self.config.dropout if self.training else 0.0,
+            masks.causal,
+            reduce=reduce,
+            relaxed=relaxed,
+            ranks=ranks,
+        )
+
+    def draw(self, n: int, real: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The `positions`, `ranks` and `relaxed` of one step. The batch shares the draw."""
+        index = torch.arange(n, device=self.eval_key.device)
+        if self.generator is None:
+            sort_keys, relaxed = self._jittered(index), None
+        else:
+            slots, relaxed = self._block_slots(self.generator)
+            size = self.config.n_positions
+            sort_keys = index // size * size + slots[:, index % size]
+        rank_in_slot = sort_keys.argsort(dim=1, stable=True)
+        slot_of_rank = torch.zeros_like(rank_in_slot).scatter(
+            1, rank_in_slot, index.expand_as(rank_in_slot)
+        )
+        if real is None:
+            return slot_of_rank, None, relaxed
+
+        # A shorter sample keeps the relative order of the ranks that it has. Padding goes last.
+        seen, lengths = real.cumsum(1), real.sum(1, keepdim=True)
+        closed_up = (rank_in_slot.unsqueeze(1) < lengths).cumsum(2) - 1
+        of_real = closed_up.gather(2, slot_of_rank[:, (seen - 1).clamp(min=0)])
+        positions = torch.where(real, of_real, lengths + index - seen)
+        return positions, torch.where(real, seen - 1, -1), relaxed
+
+    def _jittered(self, ranks: Tensor) -> Tensor:
+        shape, spread = (self.config.k_permutations, ranks.shape[0]), self.config.permutation_spread
+        if self.training:
+            noise = torch.randn(shape, dtype=torch.float64, device=ranks.device)
+        else:
+            noise = _fixed_noise.normal(self.eval_key, *shape)
+        return noise if spread == math.inf else ranks + spread * noise
+
+    def _block_slots(self, generator: LearnedPermutationGenerator) -> tuple[Tensor, Tensor | None]:
+        """Each rank's slot within a block, (k, N), and the matrices that carry its gradient."""
+        if not self.training:
+            noise = _fixed_noise.gumbel(self.eval_key, *generator.logits.shape)
+            noisy = generator.logits.detach().float() + noise.float()
+            return linear_assignment(noisy, maximize=True, check=False), None
+        drawn = generator(1, hard=True)[:, 0]
+        slots = drawn.argmax(2)
+        return slots, drawn.gather(2, slots.unsqueeze(1).expand_as(drawn))  # P @ P.detach().mT
+
+
+def _peaked_bias(heads: int, radius: int) -> Tensor:
+    """Head by head, a peak at offset -1, +1, -2, ...: without one, every pass is the same."""
+    turn = torch.arange(heads) % max(2 * radius, 1)
+    offsets = (turn // 2 + 1) * (2 * (turn % 2) - 1)
+    return _BIAS_PEAK * (torch.arange(-radius, radius + 1) == offsets.unsqueeze(1))
+
+
+def _local_generator(config: BayesianLayerConfig) -> LearnedPermutationGenerator:
+    """One whose samples move tokens about as far as the sampled permutations do."""
+    size = config.n_positions
+    generator = LearnedPermutationGenerator(size, config.k_permutations, config.perm_temperature)
+    distance = (torch.arange(size) - torch.arange(size).unsqueeze(1)).abs()
+    with torch.no_grad():
+        generator.logits.copy_(-distance / max(config.permutation_spread, 0.01))
+    return generator

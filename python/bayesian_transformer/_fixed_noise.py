@@ -1,0 +1,35 @@
+"""The noise that `eval()` uses. Saved keys rely on these exact values: never change them."""
+
+import torch
+from torch import Tensor
+
+_WORD = 0xFFFFFFFF
+
+
+def new_key() -> Tensor:
+    return torch.randint(_WORD + 1, ())
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A bijection of 32-bit words. Its factors are below 2^31, so int64 never overflows."""
+    x = (x ^ (x >> 16)) * 0x21F0AAAD & _WORD
+    x = (x ^ (x >> 15)) * 0x735A2D97 & _WORD
+    return x ^ (x >> 15)
+
+
+def uniform(key: Tensor, *sizes: int) -> Tensor:
+    """float64 in (0, 1). Each element depends on the key and its own indices, not on the sizes."""
+    words = key
+    for size in sizes:
+        words = _mix(
+            (words.unsqueeze(-1) + torch.arange(size, device=key.device) * 0x61C88647) & _WORD
+        )
+    return (words.double() + 0.5) / 2**32
+
+
+def normal(key: Tensor, *sizes: int) -> Tensor:
+    return torch.special.ndtri(uniform(key, *sizes))
+
+
+def gumbel(key: Tensor, *sizes: int) -> Tensor:
+    return -(-uniform(key, *sizes).log()).log()

@@ -1,0 +1,63 @@
+"""Turns the statistics of the k passes into one learned uncertainty for each sample."""
+
+import torch
+from torch import Tensor, nn
+
+from bayesian_transformer import _validate
+from bayesian_transformer._masks import real_tokens
+from bayesian_transformer._moments import pass_moments, token_mean
+from bayesian_transformer._versioned import VersionedModule
+
+__all__ = ["StatisticsEncoderV2"]
+
+_VARIANCE_FLOOR = 1e-8  # keeps the square root's gradient finite where the passes agree
+
+
+class StatisticsEncoderV2(VersionedModule):
+    """Encodes the mean and standard deviation over passes, pooled over real tokens.
+
+    The head is learned: its output means nothing until a loss has trained it.
+    """
+
+    def __init__(self, d_model: int, dropout: float = 0.1) -> None:
+        super().__init__()
+        self.d_model = _validate.count("d_model", d_model)
+        self.encoder = nn.Sequential(
+            nn.Linear(2 * d_model, d_model),
+            nn.LayerNorm(d_model),
+            nn.GELU(),
+            nn.Dropout(_validate.number("dropout", dropout, 0, 1)),
+        )
+        self.head = nn.Linear(d_model, 1)
+        self.log_temperature = nn.Parameter(torch.zeros(1))
+
+    def forward(
+        self, x_permuted: Tensor, return_detailed: bool = False, mask: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """(B, k, n, d_model) passes, in the original token order, and a (B, n) padding mask.
+
+        Gives `uncertainty` (B,) and `encoded_stats` (B, d_model); with `return_detailed`, also the
+        pooled `mean` and `std`, each (B, d_model).
+        """
+        if not isinstance(x_permuted, Tensor):
+            raise TypeError(f"x_permuted is a {type(x_permuted).__name__}; expected a tensor")
+        shape = x_permuted.shape
+        if len(shape) != 4 or shape[1] == 0 or shape[3] != self.d_model:
+            raise ValueError(
+                f"x_permuted has shape {tuple(shape)}; expected (B, k, n, {self.d_model}), k >= 1"
+            )
+        real = None if mask is None else real_tokens(mask, shape[0], shape[2])
+        if real is not None:
+            x_permuted = torch.where(real[:, None, :, None], x_permuted, 0)
+        mean, variance = pass_moments(x_permuted)
+        result = self._encode(token_mean(mean, real), token_mean(variance, real))
+        keys = result if return_detailed else ("uncertainty", "encoded_stats")
+        return {key: result[key] for key in keys}
+
+    def _encode(self, mean: Tensor, variance: Tensor) -> dict[str, Tensor]:
+        """From moments that are already pooled, (B, d_model) each."""
+        std = (variance + _VARIANCE_FLOOR).sqrt()
+        encoded = self.encoder(torch.cat([mean, std], dim=1).to(self.log_temperature.dtype))
+        score = self.head(encoded).squeeze(1) / self.log_temperature.exp()
+        uncertainty = nn.functional.softplus(score.to(std.dtype))
+        return {"uncertainty": uncertainty, "encoded_stats": encoded, "mean": mean, "std": std}

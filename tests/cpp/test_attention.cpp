@@ -1,0 +1,155 @@
+// Runs every instruction set on exactly sized arrays, so that sanitizers see any stray access.
+// Values are compared with the definition in double, and gradients with its finite differences.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+
+#include "api.h"
+#include "common/isa.h"
+
+namespace {
+
+using bk::Dtype;
+using bk::Reduce;
+using Floats = std::vector<float>;
+using Doubles = std::vector<double>;
+
+constexpr int64_t kBatch = 2, kHeads = 2;
+std::mt19937 generator(0);
+
+int64_t pick(int64_t low, int64_t high) { return low + generator() % (high - low + 1); }
+
+Floats normal(int64_t size, float deviation = 1) {
+  Floats values(size);
+  for (float& x : values) x = std::normal_distribution<float>(0, deviation)(generator);
+  return values;
+}
+
+struct Example {
+  int64_t n = pick(1, 70), d = pick(1, 70), k = pick(1, 4), radius = pick(0, 9);
+  int64_t size = kBatch * kHeads * n * d, band = 2 * radius + 1;
+  int64_t mask_rows = pick(0, 1) ? n : 1, block = pick(0, 1) * pick(1, 40);
+  bool causal = pick(0, 1), masked = pick(0, 2), dropout = !pick(0, 3);
+  Reduce reduce = static_cast<Reduce>(pick(0, 2));
+  int64_t outputs = (reduce == Reduce::none ? k : 1) * size;
+  // query, key, value, bias
+  std::array<Floats, 4> inputs{normal(size), normal(size), normal(size), normal(kHeads * band, 3)};
+  Floats grad_out = normal(outputs), grad_var = normal(size);
+  std::vector<int64_t> positions, ranks;
+  std::vector<uint8_t> mask;
+
+  Example() : positions(k * n), ranks(n), mask(kBatch * mask_rows * n) {
+    for (auto row = positions.begin(); row != positions.end(); row += n) {
+      std::iota(row, row + n, 0);
+      std::shuffle(row, row + n, generator);
+    }
+    for (int64_t i = 0; i < n; ++i) ranks[i] = pick(0, 5) ? i : -1;
+    for (uint8_t& attends : mask) attends = !masked || pick(0, 3);
+  }
+
+  bk::View heads(Floats& x) const { return {x.data(), Dtype::f32, {kHeads * n * d, n * d, d, 1}}; }
+
+  bk::Outputs views(Floats& out, Floats& var) const {
+    return {{out.data(), Dtype::f32, {size, kHeads * n * d, n * d, d, 1}},
+            reduce == Reduce::mean_var ? heads(var) : bk::View{}};
+  }
+
+  bk::Problem problem() {
+    bk::Problem p;
+    p.batch = kBatch, p.heads = kHeads, p.n = n, p.d = d, p.passes = k, p.radius = radius;
+    p.query = heads(inputs[0]), p.key = heads(inputs[1]), p.value = heads(inputs[2]);
+    p.bias = {inputs[3].data(), Dtype::f32, {band, 1}};
+    p.positions = {positions.data(), Dtype::i64, {n, 0, 1}};
+    if (block) p.ranks = {ranks.data(), Dtype::i64, {0, 1}};
+    if (masked) p.mask = {mask.data(), Dtype::boolean, {mask_rows * n, 0, mask_rows > 1 ? n : 0, 1}};
+    p.block = block, p.log_cap = 8, p.causal = causal, p.scale = 1 / std::sqrt(d);
+    p.dropout_threshold = dropout ? 20000 : 0, p.reduce = reduce;
+    return p;
+  }
+
+  // One row of one pass, by the definition. `row` counts the B * H * n queries.
+  Doubles attend(const std::array<Doubles, 4>& x, int64_t m, int64_t row) const {
+    const int64_t i = row % n, first = row - i, h = row / n % kHeads, b = row / n / kHeads;
+    Doubles out(d);
+    double total = 0;
+    for (int64_t j = 0; j < (causal ? i + 1 : n); ++j) {
+      if (!mask[(b * mask_rows + i % mask_rows) * n + j]) continue;
+      const int64_t offset = positions[m * n + j] - positions[m * n + i];
+      double score = std::inner_product(&x[0][row * d], &x[0][row * d] + d, &x[1][(first + j) * d], 0.);
+      score = score / std::sqrt(d) + (std::abs(offset) <= radius ? x[3][h * band + radius + offset] : 0);
+      const double weight = std::exp(score);
+      total += weight;
+      for (int64_t c = 0; c < d; ++c) out[c] += weight * x[2][(first + j) * d + c];
+    }
+    for (double& value : out) value = total ? value / total : 0;
+    return out;
+  }
+
+  // The outputs and the variance, with input `moved` shifted by step * direction.
+  std::array<Doubles, 2> expected(int moved = 0, const Floats& direction = {}, double step = 0) const {
+    std::array<Doubles, 4> x;
+    for (int input = 0; input < 4; ++input) x[input].assign(inputs[input].begin(), inputs[input].end());
+    for (size_t at = 0; at < direction.size(); ++at) x[moved][at] += step * direction[at];
+    Doubles passes, mean(size), var(size);
+    for (int64_t m = 0; m < k; ++m)
+      for (int64_t row = 0; row < size / d; ++row)
+        for (double value : attend(x, m, row)) passes.push_back(value);
+    for (int64_t at = 0; at < k * size; ++at) mean[at % size] += passes[at] / k;
+    for (int64_t at = 0; reduce == Reduce::mean_var && at < k * size; ++at)
+      var[at % size] += std::pow(passes[at] - mean[at % size], 2) / k;
+    return {reduce == Reduce::none ? passes : mean, var};
+  }
+
+  double slope(int input, const Floats& direction) const {
+    const auto loss = [&](double step) {
+      const auto [out, var] = expected(input, direction, step);
+      return std::inner_product(out.begin(), out.end(), grad_out.begin(), 0.) +
+             std::inner_product(var.begin(), var.end(), grad_var.begin(), 0.);
+    };
+    return (loss(1e-6) - loss(-1e-6)) / 2e-6;
+  }
+};
+
+bool close(const Floats& actual, const Doubles& wanted) {
+  return std::equal(actual.begin(), actual.end(), wanted.begin(),
+                    [](double a, double b) { return std::abs(a - b) < 1e-4; });
+}
+
+// Dropout and the relaxed gradient run for the sanitizers; the Python tests check their values.
+bool passes(Example& e, int input) {
+  const bk::Problem p = e.problem();
+  const Floats direction = normal(e.inputs[input].size());
+  const auto wanted = e.expected();
+  const double wanted_slope = e.slope(input, direction);
+  bool good = bk::indices_are_valid(p);
+  for (const auto& [isa, kernels] : bk::supported_isas()) {
+    Floats out(e.outputs), var(e.size), relaxed(e.k * e.block * e.block);
+    auto grads = e.inputs;
+    kernels->forward(p, e.views(out, var), 2);
+    kernels->backward(p, e.views(e.grad_out, e.grad_var),
+                      {e.heads(grads[0]), e.heads(grads[1]), e.heads(grads[2]), {grads[3].data()},
+                       {relaxed.data()}}, 2);
+    const double slope = std::inner_product(direction.begin(), direction.end(), grads[input].begin(), 0.);
+    const bool finite = std::isfinite(std::accumulate(relaxed.begin(), relaxed.end(), slope));
+    const bool right = close(out, wanted[0]) && close(var, wanted[1]) && std::abs(slope - wanted_slope) < 2e-3;
+    if (finite && (e.dropout || right)) continue;
+    std::printf("FAILED on %s: slope %g, wanted %g\n", isa.c_str(), slope, wanted_slope);
+    good = false;
+  }
+  return good;
+}
+
+}  // namespace
+
+int main() {
+  constexpr int kExamples = 48;
+  int failed = 0;
+  for (int index = 0; index < kExamples; ++index) {
+    Example example;
+    failed += !passes(example, index % 4);
+  }
+  std::printf("%d passed, %d failed\n", kExamples - failed, failed);
+  return failed != 0;
+}
