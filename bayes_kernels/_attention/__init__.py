@@ -1,3 +1,3 @@
 """`permuted_attention`: attention under k orders of the tokens, for the price of one."""
 
-BACKENDS = ("cpu",)
+BACKENDS = ("cpu", "triton")

@@ -1,0 +1,108 @@
+"""The two kernels that run the passes. A program owns one tile of queries of one head."""
+
+import triton
+import triton.language as tl
+
+from bayes_kernels._attention.triton.layout import Inputs, Scalars, Strided, Upstream
+from bayes_kernels._attention.triton.slopes import Stats, select_upstream, store_stats
+from bayes_kernels._attention.triton.softmax import far_field, one_pass
+from bayes_kernels._attention.triton.tiles import (
+    INF,
+    address,
+    exp,
+    in_head,
+    in_pass,
+    load_rows,
+    row_products,
+    select_head,
+    store_rows,
+    within,
+)
+from bayes_kernels._attention.triton.windows import keys_for
+
+# Below this the far field's share of a row is nothing, and its reciprocal could overflow.
+NEGLIGIBLE = tl.constexpr(1e-30)
+
+
+@triton.jit
+def _own_tile(s: Scalars) -> tuple[tl.tensor, tl.tensor]:
+    """The head and the tile. The last tiles start first: under a causal mask they take longest."""
+    return tl.program_id(0) // s.tiles, s.tiles - 1 - tl.program_id(0) % s.tiles
+
+
+@triton.jit
+def attention_forward(
+    inputs: Inputs, s: Scalars, out: Strided, var: Strided, saved_mean: Strided, flags: Strided,
+    REDUCE: tl.constexpr, C: tl.constexpr,
+) -> None:  # fmt: skip
+    head, tile = _own_tile(s)
+    x = select_head(inputs, s, head, C)
+    start = tile * C.rows - C.shift
+    i = start + tl.arange(0, C.rows)
+    real = within(i, s.n)
+    q = load_rows(x.query, i, real, C)
+    keys = keys_for(x, start, C.rows, C)
+    far = far_field(x, q, i, keys, C)
+
+    mean, squares = tl.zeros_like(far.weighted), tl.zeros_like(far.weighted)
+    for m in range(s.passes):
+        output, _top, _norm, direct = one_pass(x, far, q, i, keys, m, C)
+        if C.shared:
+            tl.store(address(in_pass(in_head(flags, x.b, x.h), m), 0, tile), direct.to(tl.int32))
+        if REDUCE == "none":
+            store_rows(in_pass(in_head(out, x.b, x.h), m), i, real, output, C)
+        else:  # Welford's update, which gives exactly zero where the passes agree
+            deviation = output - mean
+            mean += deviation * (1.0 / (m + 1))
+            squares += deviation * deviation * (m / (m + 1))
+    if REDUCE != "none":
+        store_rows(in_head(out, x.b, x.h), i, real, mean, C)
+    if REDUCE == "mean_var":
+        store_rows(in_head(var, x.b, x.h), i, real, squares * (1.0 / s.passes), C)
+        store_rows(in_head(saved_mean, x.b, x.h), i, real, mean, C)
+
+
+@triton.jit
+def attention_statistics(
+    inputs: Inputs, s: Scalars, grad_out: Strided, grad_var: Strided, saved_mean: Strided,
+    upstream: Upstream, REDUCE: tl.constexpr, C: tl.constexpr,
+) -> None:  # fmt: skip
+    """Runs the passes again to fill `upstream`, so that forward need not save k outputs.
+
+    A far key has the same weight in every pass, up to a factor for each row. So the passes' far
+    fields add up to one more pass, whose gradient is the average of theirs by those factors.
+    """
+    head, tile = _own_tile(s)
+    x = select_head(inputs, s, head, C)
+    up = select_upstream(upstream, x)
+    start = tile * C.rows - C.shift
+    i = start + tl.arange(0, C.rows)
+    real = within(i, s.n)
+    q = load_rows(x.query, i, real, C)
+    keys = keys_for(x, start, C.rows, C)
+    far = far_field(x, q, i, keys, C)
+
+    far_norm, far_delta = tl.zeros_like(far.total), tl.zeros_like(far.total)
+    far_grad = tl.zeros_like(far.weighted)
+    for m in range(s.passes):
+        output, top, norm, direct = one_pass(x, far, q, i, keys, m, C)
+        grad = load_rows(in_pass(in_head(grad_out, x.b, x.h), m), i, real, C)
+        if REDUCE == "mean_var":
+            deviation = output - load_rows(in_head(saved_mean, x.b, x.h), i, real, C)
+            extra = 2 * deviation * load_rows(in_head(grad_var, x.b, x.h), i, real, C)
+            grad = (grad.to(tl.float32) + extra).to(grad.dtype)
+            store_rows(in_pass(up.grad, m), i, real, grad, C)
+        delta = row_products(grad, output)
+        store_stats(up, m, i, real, Stats(top, norm, delta))
+        if C.shared:
+            tl.store(address(in_pass(up.direct, m), 0, tile), direct.to(tl.int32))
+            factor = tl.where(direct, 0.0, exp(far.top - top, C) * norm)
+            far_norm += factor
+            far_delta += factor * delta
+            far_grad += factor[:, None] * grad.to(tl.float32)
+    if C.shared:
+        average = tl.where(far_norm > NEGLIGIBLE, 1.0 / far_norm, 0.0)
+        far_top = tl.where(far_norm > NEGLIGIBLE, far.top, INF)
+        store_stats(up, s.passes, i, real, Stats(far_top, far_norm, far_delta * average))
+        if REDUCE != "mean":
+            store_rows(up.far_grad, i, real, far_grad * average[:, None], C)

@@ -1,0 +1,109 @@
+"""From the statistics of a pass back to its weights, and to the loss's slope in each score."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from bayes_kernels._attention.triton.layout import Head, Upstream
+from bayes_kernels._attention.triton.tiles import (
+    INF,
+    address,
+    bias_at,
+    dropped,
+    exp,
+    in_head,
+    in_pass,
+    kept_pairs,
+    row_products,
+    to_scores,
+    within,
+)
+from bayes_kernels._attention.triton.windows import stray_terms, tile_of
+
+
+class Stats(NamedTuple):
+    """For each query. A weight is exp(score - top) * norm; `top` is +inf where there are none."""
+
+    top: Any
+    norm: Any
+    delta: Any  # output . its gradient
+
+
+@triton.jit
+def select_upstream(up: Upstream, x: Head) -> Upstream:
+    return Upstream(
+        in_head(up.stats, x.b, x.h),
+        in_head(up.grad, x.b, x.h),
+        in_head(up.far_grad, x.b, x.h),
+        in_head(up.direct, x.b, x.h),
+    )
+
+
+@triton.jit
+def store_stats(up: Upstream, m: tl.tensor, i: tl.tensor, real: tl.tensor, stats: Stats) -> None:
+    for row in tl.static_range(3):
+        tl.store(address(in_pass(up.stats, m), row, i), stats[row], mask=real)
+
+
+@triton.jit
+def load_stats(up: Upstream, m: tl.tensor, i: tl.tensor, real: tl.tensor) -> Stats:
+    table = in_pass(up.stats, m)
+    return Stats(
+        tl.load(address(table, 0, i), mask=real, other=INF),
+        tl.load(address(table, 1, i), mask=real, other=0.0),
+        tl.load(address(table, 2, i), mask=real, other=0.0),
+    )
+
+
+@triton.jit
+def as_column(stats: Stats) -> Stats:
+    return Stats(stats.top[:, None], stats.norm[:, None], stats.delta[:, None])
+
+
+@triton.jit
+def as_row(stats: Stats) -> Stats:
+    return Stats(stats.top[None, :], stats.norm[None, :], stats.delta[None, :])
+
+
+@triton.jit
+def weights_of(scores: tl.tensor, stats: Stats, C: tl.constexpr) -> tl.tensor:
+    return exp(scores - stats.top, C) * stats.norm
+
+
+@triton.jit
+def pulls_of(x: Head, dots: tl.tensor, kept: tl.tensor, stats: Stats, C: tl.constexpr) -> tl.tensor:
+    """From gradient . value, the slope in a score for each unit of its weight."""
+    if C.dropout:
+        dots = dropped(dots * x.s.keep_scale, kept, C)
+    return dots - stats.delta
+
+
+@triton.jit
+def took_direct(up: Upstream, m: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    return tl.load(address(in_pass(up.direct, m), 0, tile)) != 0
+
+
+@triton.jit
+def gathered_terms(
+    x: Head, up: Upstream, m: tl.tensor, i: tl.tensor, j: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """`stray_terms`, less the queries that took the direct formula."""
+    real = within(i, x.s.n)
+    direct = took_direct(up, m, tile_of(tl.where(real, i, 0), C))
+    return stray_terms(x, tl.where(direct, -1, i), j, C)
+
+
+@triton.jit
+def stray_changes(
+    x: Head, up: Upstream, m: tl.tensor, offset: tl.tensor,
+    i: tl.tensor, j: tl.tensor, terms: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, grad: tl.tensor, C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """For pairs (i, j), what the bias adds to the kept weight and to the slope."""
+    stats = load_stats(up, m, i, terms != -INF)
+    scores = to_scores(x, row_products(q, k), i, j, terms, False, C)
+    biased = scores + C.unit * bias_at(x, offset)
+    change = weights_of(biased, stats, C) - weights_of(scores, stats, C)
+    kept = kept_pairs(x, i, j, C)
+    return dropped(change, kept, C), change * pulls_of(x, row_products(grad, v), kept, stats, C)
