@@ -73,6 +73,15 @@ BK_INLINE T* opaque(T* pointer) {
   return pointer;
 }
 
+// A broadcast straight from memory, which GCC would otherwise put after a scalar product.
+BK_INLINE Vec broadcast(const float* p) {
+  Vec x = splat(*p);
+#if defined(BK_AVX2)
+  asm("" : "+x"(x));
+#endif
+  return x;
+}
+
 inline void fill(float* row, int64_t count, float value = 0) {
   for (int64_t c = 0; c < count; c += kLanes) store(row + c, splat(value));
 }

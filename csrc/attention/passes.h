@@ -120,12 +120,12 @@ class Passes {
     Vec sum[kGroup][Vectors] = {}, total[kGroup] = {};
     BK_UNROLL for (int g = 0; g < kGroup; ++g) near[g] = head_.near(m, tile_.tokens[i + g]);
     for (int64_t r = 0; r < band; ++r) {
-      const Vec w = splat(extra[r]);
+      const Vec w = broadcast(extra + r);
       BK_UNROLL for (int g = 0; g < kGroup; ++g) {
         const int64_t j = near[g][r];
         const float* value = opaque(values + j * width);
-        const Vec factor = w * splat(kept[j * kTile + g]);
-        total[g] += Dropout ? w * splat(weights[j * kTile + g]) : factor;
+        const Vec factor = w * broadcast(kept + j * kTile + g);
+        total[g] += Dropout ? w * broadcast(weights + j * kTile + g) : factor;
         BK_UNROLL for (int v = 0; v < Vectors; ++v) sum[g][v] += factor * load(value + v * kLanes);
       }
     }

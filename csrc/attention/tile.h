@@ -28,7 +28,7 @@ struct Tile {
       : head(owner),
         p(owner.p),
         queries(kTile * head.width),
-        scores(p.n * kTile),
+        scores((p.n + 1) * kTile),
         weights((p.dropout_threshold ? 2 : 1) * (p.n + 1) * kTile),
         kept(weights + (p.dropout_threshold ? (p.n + 1) * kTile : 0)),
         columns_(head.width * kTile),
@@ -97,32 +97,41 @@ struct Tile {
       }
   }
 
-  void exponentiate() {
+  // Four vectors at a time, which may be two keys: the row after the last is masked.
+  BK_NOINLINE void exponentiate() {
+    constexpr int kStep = 4;
+    constexpr int64_t kRun = 64 * kTile;  // short partial sums keep the rounding error down
     const float* s = scores;
     float* e = weights;
     const int64_t end = limit * kTile;
-    Vec shift[kTileVectors], sum[kTileVectors] = {};
-    BK_UNROLL for (int v = 0; v < kTileVectors; ++v) shift[v] = splat(-kInf);
-    for (int64_t at = 0; at < end; at += kTile)
-      BK_UNROLL for (int v = 0; v < kTileVectors; ++v)
-        shift[v] = max(load(s + at + v * kLanes), shift[v]);
-    BK_UNROLL for (int v = 0; v < kTileVectors; ++v) shift[v] = shift[v] == -kInf ? Vec{} : shift[v];
+    fill(scores + end, kTile, -kInf);
 
-    constexpr int64_t kRun = 32 * kTile;  // short partial sums keep the rounding error down
+    Vec tops[kStep], shift[kTileVectors], sum[kTileVectors] = {};
+    BK_UNROLL for (int v = 0; v < kStep; ++v) tops[v] = splat(-kInf);
+    for (int64_t at = 0; at < end; at += kStep * kLanes)
+      BK_UNROLL for (int v = 0; v < kStep; ++v) tops[v] = max(load(s + at + v * kLanes), tops[v]);
+    BK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      const Vec highest = max(tops[v], tops[(v + kTileVectors) % kStep]);
+      shift[v] = highest == -kInf ? Vec{} : highest;
+      store(top + v * kLanes, shift[v]);
+    }
+
     for (int64_t start = 0; start < end; start += kRun) {
       Vec part[kTileVectors] = {};
-      for (int64_t at = start; at < std::min(start + kRun, end); at += kTile)
-        BK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          const Vec weight = exp(load(s + at + v * kLanes) - shift[v]);
-          store(e + at + v * kLanes, weight);
-          part[v] += weight;
+      for (int64_t at = start; at < std::min(start + kRun, end); at += kStep * kLanes) {
+        Vec x[kStep];
+        BK_UNROLL for (int v = 0; v < kStep; ++v)
+          x[v] = load(s + at + v * kLanes) - shift[v % kTileVectors];
+        exp_in_place(x);
+        BK_UNROLL for (int v = 0; v < kStep; ++v) {
+          store(e + at + v * kLanes, x[v]);
+          part[v % kTileVectors] += x[v];
         }
+      }
       BK_UNROLL for (int v = 0; v < kTileVectors; ++v) sum[v] += part[v];
     }
-    BK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      store(top + v * kLanes, shift[v]);
-      store(total + v * kLanes, sum[v]);
-    }
+    fill(e + end, kTile);
+    BK_UNROLL for (int v = 0; v < kTileVectors; ++v) store(total + v * kLanes, sum[v]);
   }
 
   // Tokens (i, j) take half-word j % 8, low half first, of the counter (i, j / 8, h, b).

@@ -126,20 +126,33 @@ inline void transpose(const float* from, int64_t from_stride, int64_t rows, int6
 }
 
 // e^x for x <= 88, to 2e-7 + 2e-8 |x| relative. Exactly 1 at 0 and 0 below -87.7; keeps NaN.
-BK_INLINE Vec exp(Vec x) {
+// The N vectors advance step by step together, which hides each step's latency.
+template <int N>
+BK_INLINE void exp_in_place(Vec (&x)[N]) {
   constexpr float kLog2e = 1.44269504f;
   // Adding this rounds to an integer, and leaves the biased exponent in the low bits.
   constexpr float kRound = 12582912.f + 127.f;
-  x = max(splat(-88.f), x);
-  const Vec rounded = x * kLog2e + kRound;
-  const Vec f = x * kLog2e - (rounded - kRound);
-  Vec p = splat(0.00132647273f);  // a minimax fit of 2^f on [-1/2, 1/2]
-  p = p * f + 0.00967151277f;
-  p = p * f + 0.0555073374f;
-  p = p * f + 0.240222421f;
-  p = p * f + 0.693146978f;
-  p = p * f + 1.f;
-  return p * bit_cast<Vec>(bit_cast<UVec>(rounded) << 23);
+  // A minimax fit of 2^f on [-1/2, 1/2], highest power first.
+  constexpr float kFit[] = {0.00132647273f, 0.00967151277f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.f};
+  Vec rounded[N], f[N];
+  BK_UNROLL for (int i = 0; i < N; ++i) x[i] = max(splat(-88.f), x[i]);
+  BK_UNROLL for (int i = 0; i < N; ++i) rounded[i] = x[i] * kLog2e + kRound;
+  BK_UNROLL for (int i = 0; i < N; ++i) f[i] = x[i] * kLog2e - (rounded[i] - kRound);
+  BK_UNROLL for (int i = 0; i < N; ++i) x[i] = f[i] * kFit[0] + kFit[1];
+  BK_UNROLL for (int term = 2; term < 6; ++term)
+    BK_UNROLL for (int i = 0; i < N; ++i) {
+      x[i] = x[i] * f[i] + kFit[term];
+#if defined(BK_AVX2)
+      if (N > 1) asm volatile("" : "+x"(x[i]));  // or GCC finishes one vector before the next
+#endif
+    }
+  BK_UNROLL for (int i = 0; i < N; ++i) x[i] *= bit_cast<Vec>(bit_cast<UVec>(rounded[i]) << 23);
+}
+
+BK_INLINE Vec exp(Vec x) {
+  Vec one[] = {x};
+  exp_in_place(one);
+  return one[0];
 }
 
 }  // namespace bk::BK_ISA

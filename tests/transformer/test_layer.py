@@ -78,7 +78,7 @@ def test_layer_is_the_definition(learned):
 
 @both_kinds
 def test_passes_differ_and_uncertainty_depends_on_the_input(learned):
-    out = make_layer(learned).eval()(torch.randn(6, 24, 32), None, True, True)
+    out = make_layer(learned, n_positions=64).eval()(torch.randn(6, 64, 32), None, True, True)
     assert (out["passes"][:, 1:] - out["passes"][:, :1]).abs().amax((0, 2, 3)).min() > 0.1
     for value in out["uncertainty"].values():
         assert value.min() > 0
