@@ -1,8 +1,16 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
 
-from bayesian_transformer.calibration import expected_calibration_error
+from bayesian_transformer.calibration import (
+    brier_score,
+    expected_calibration_error,
+    negative_log_likelihood,
+    plot_reliability,
+    plot_risk_coverage,
+)
 
 
 def definition(probs, labels, n_bins):
@@ -63,3 +71,53 @@ def test_certain_zero_and_tied_rows(probs, labels, expected):
 def test_refuses_bad_input(change, error, message):
     with pytest.raises(error, match=message):
         expected_calibration_error(**{"probs": [[0.5, 0.5]], "labels": [0], **change})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("n_classes", "n_seen"), [(2, 2), (2, 1), (5, 3)])
+def test_brier_score_and_nll_match_their_definitions(dtype, n_classes, n_seen):
+    pytest.importorskip("sklearn")
+    probs, labels = torch.randn(50, n_classes).softmax(1), torch.randint(n_seen, (50,))
+    brier = (probs - torch.eye(n_classes)[labels]).square().sum(1).mean().item()
+    nll = -probs[range(50), labels].log().mean().item()
+    tolerance = 4 * torch.finfo(dtype).eps
+    assert brier_score(probs.to(dtype), labels) == pytest.approx(brier, tolerance)
+    assert negative_log_likelihood(probs.to(dtype), labels) == pytest.approx(nll, tolerance)
+
+
+def test_a_certain_mistake_has_finite_scores():
+    pytest.importorskip("sklearn")
+    assert brier_score([[1.0, 0.0]], [1]) == 2
+    assert negative_log_likelihood([[1.0, 0.0]], [1]) == pytest.approx(52 * np.log(2))
+
+
+@pytest.mark.parametrize("score", [brier_score, negative_log_likelihood])
+def test_scores_refuse_rows_that_are_not_distributions(score):
+    with pytest.raises(ValueError, match=r"sum to 1, got 0\.75"):
+        score([[0.5, 0.25]], [0])
+    with pytest.raises(ValueError, match="2 or more classes"):
+        score([[1.0]], [0])
+
+
+def test_a_missing_package_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn.metrics", None)
+    with pytest.raises(ImportError, match=r"bayes-kernels\[calibration\]"):
+        brier_score([[0.5, 0.5]], [0])
+
+
+def test_plots_show_the_data():
+    pytest.importorskip("matplotlib").use("agg")
+    from matplotlib import pyplot
+
+    probs = [[0.625, 0.375]] * 3 + [[0.0, 1.0]]
+    ax = plot_reliability(probs, [0, 1, 1, 1], n_bins=4)
+    np.testing.assert_allclose(ax.lines[1].get_xydata(), [[0.625, 1 / 3], [1, 1]])
+    assert [(bar.get_x(), bar.get_height()) for bar in ax.patches] == [(0.5, 0.75), (0.75, 0.25)]
+    assert plot_reliability(probs, [0, 0, 1, 1], ax=ax, label="Scaled") is ax
+    legend = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert legend == ["Perfect calibration", "Model (ECE 0.219)", "Scaled (ECE 0.031)"]
+
+    ax = plot_risk_coverage([0.9, 0.1], [True, False])
+    assert ax.lines[0].get_xydata().tolist() == [[0.5, 0], [1, 0.5]]
+    pyplot.close("all")

@@ -19,9 +19,8 @@ def tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
     try:
         return torch.as_tensor(value, dtype=dtype).detach()
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(
-            f"{name} must be a tensor, array or list of numbers, got {type(value).__name__}: {error}"
-        ) from error
+        got = f"{type(value).__name__}: {error}"
+        raise TypeError(f"{name} must be a tensor, array or list of numbers, got {got}") from error
 
 
 def probs_and_labels(probs: Any, labels: Any) -> tuple[Tensor, Tensor]:
