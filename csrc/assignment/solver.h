@@ -107,7 +107,8 @@ class Solver {
       BK_UNROLL for (int half = 0; half < 2; ++half) {
         const int64_t j = pair + half * kDoubleLanes;
         const DMask tied = load_doubles(distance_ + j) == nearest;
-        best[half] = max(best[half], bit_cast<DVec>(tied & bit_cast<DMask>(load_doubles(rank_ + j))));
+        const DMask rank = bit_cast<DMask>(load_doubles(rank_ + j));
+        best[half] = max(best[half], bit_cast<DVec>(tied & rank));
       }
     }
     const auto rank = static_cast<int64_t>(spread_max(max(best[0], best[1]))[0]);

@@ -40,11 +40,11 @@ class Backward : Iterations<Layout> {
     std::copy_n(v, gibbs_.column_floats(), +last_v_);
     gibbs_.for_each_panel([&](int64_t chunk, int64_t row) {
       const Vec* tile = gibbs_.panel(row);
-      float* totals = gibbs_.totals(chunk, row);
+      float* totals = gibbs_.totals(chunk);
       Vec sums[kRows] = {}, upstream[kRows];
       for (int64_t c = 0; c < gibbs_.layout.vectors(); ++c, tile += kRows) {
         gibbs_.layout.read(grad_out, row, c, 0, upstream);
-        Vec total = load(totals + c * kLanes);
+        Vec total = row % gibbs_.kChunkRows == 0 ? Vec{} : load(totals + c * kLanes);
         BK_UNROLL for (int r = 0; r < kRows; ++r) {
           const Vec out = tile[r] * Layout::of_row(u, row + r) * load(v + c * kLanes);
           sums[r] += upstream[r] * out;
@@ -61,16 +61,15 @@ class Backward : Iterations<Layout> {
 
   // Leaves v g in the place of v, and u f in uf_.
   void go_back(int64_t t) {
-    float *vg = v_[t], *uf = uf_[t], *f = f_, *g = g_;
+    float *vg = v_[t], *f = f_, *g = g_;
     const float *u = u_[t], *v_before = v_before_[t];
     for (int64_t j = 0; j < gibbs_.column_floats(); j += kLanes)
       store(vg + j, load(vg + j) * load(g + j));
     gibbs_.sweep(
-        vg,
+        vg, uf_[t],
         [=](int64_t i, Vec sums) BK_INLINE_LAMBDA {
           const Vec weight = load(u + i) * (load(f + i) - load(u + i) * sums);
           store(f + i, Vec{});
-          store(uf + i, weight);
           return weight;
         },
         [=](int64_t j, Vec sums) BK_INLINE_LAMBDA { store(g + j, -load(v_before + j) * sums); });

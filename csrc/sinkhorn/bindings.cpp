@@ -32,7 +32,8 @@ static void backward(const SinkhornProblem& problem, py::handle grad_out, py::ha
 PYBIND11_MODULE(BK_MODULE, m) {
   namespace py = pybind11;
   bk::bind_isas(m);
-  py::class_<bk::SinkhornProblem>(m, "Problem", py::module_local()).def(py::init(&bk::make_problem));
+  py::class_<bk::SinkhornProblem>(m, "Problem", py::module_local())
+      .def(py::init(&bk::make_problem));
   m.def("forward", bk::forward);
   m.def("backward", bk::backward);
 }

@@ -32,9 +32,9 @@ class Grid {
     return reinterpret_cast<Vec*>(tiles_ + row * column_floats());
   }
 
-  // Calls body(chunk, first row of a panel) for each panel.
+  // Calls body(chunk, its first row, the row after its last) for each chunk.
   template <class Body>
-  BK_INLINE void for_each_panel(const Body& body) const {
+  BK_INLINE void for_each_chunk(const Body& body) const {
     if (threads_ == 1) {
       for (int64_t chunk = 0; chunk < chunks(); ++chunk) run_chunk(chunk, body);
       return;
@@ -45,13 +45,15 @@ class Grid {
     });
   }
 
-  // The column totals of a chunk, which its first panel finds at zero.
-  BK_INLINE float* totals(int64_t chunk, int64_t row) const {
-    float* own = totals_ + chunk * length_;
-    if (row % kChunkRows == 0)
-      for (int64_t j = 0, end = column_floats(); j < end; j += kLanes) store(own + j, Vec{});
-    return own;
+  // Calls body(chunk, first row of a panel) for each panel.
+  template <class Body>
+  BK_INLINE void for_each_panel(const Body& body) const {
+    for_each_chunk([&](int64_t chunk, int64_t begin, int64_t end) BK_INLINE_LAMBDA {
+      for (int64_t row = begin; row < end; row += kRows) body(chunk, row);
+    });
   }
+
+  float* totals(int64_t chunk) const { return totals_ + chunk * length_; }
 
   // Calls finish(j, totals of the columns from float j on).
   template <class Finish>
@@ -64,27 +66,37 @@ class Grid {
     }
   }
 
-  // Two products for one read of the matrix K: w = weigh(i, K x), then finish(j, K^T w).
+  // Two products for one read of the matrix K: stores w = weigh(i, K x), then finish(j, K^T w).
   // Both callbacks take a vector at a time, with the place of its first float.
   template <class Weigh, class Finish>
-  BK_INLINE void sweep(const float* x, const Weigh& weigh, const Finish& finish) const {
-    for_each_panel([&](int64_t chunk, int64_t row) BK_INLINE_LAMBDA {
-      Vec dots[kRows];
-      multiply(panel(row), x, dots);
-      alignas(64) float weights[kPanelFloats];
-      BK_UNROLL for (int k = 0; k < kPanelFloats; k += kLanes)
-        store(weights + k, weigh(row * Layout::kRowFloats + k, dots[k / kLanes]));
-      add_rows(panel(row), weights, totals(chunk, row));
+  BK_INLINE void sweep(const float* x, float* w, const Weigh& weigh, const Finish& finish) const {
+    for_each_chunk([&](int64_t chunk, int64_t begin, int64_t end) BK_INLINE_LAMBDA {
+      // If two panels fit in the first cache, the second product runs one behind, so that it
+      // never waits for its weights.
+      const int64_t lag = 2 * kRows * column_floats() <= kCachedFloats ? kRows : 0;
+      for (int64_t row = begin; row < end + lag; row += kRows) {
+        if (row < end) {
+          Vec dots[kRows];
+          multiply(panel(row), x, dots);
+          BK_UNROLL for (int k = 0; k < kPanelFloats; k += kLanes) {
+            const int64_t i = row * Layout::kRowFloats + k;
+            store(w + i, weigh(i, dots[k / kLanes]));
+          }
+        }
+        if (row - lag == begin) add_rows<true>(begin, w, totals(chunk));
+        else if (row - lag > begin) add_rows<false>(row - lag, w, totals(chunk));
+      }
     });
     finish_columns(finish);
   }
 
  private:
+  static constexpr int64_t kCachedFloats = 4096;
+
   // Never inlined, so that serial and threaded runs execute the same instructions.
   template <class Body>
   BK_NOINLINE void run_chunk(int64_t chunk, const Body& body) const {
-    const int64_t end = std::min(layout.rows(), (chunk + 1) * kChunkRows);
-    for (int64_t row = chunk * kChunkRows; row < end; row += kRows) body(chunk, row);
+    body(chunk, chunk * kChunkRows, std::min(layout.rows(), (chunk + 1) * kChunkRows));
   }
 
   BK_INLINE void multiply(const Vec* tile, const float* x, Vec* dots) const {
@@ -96,11 +108,13 @@ class Grid {
     Layout::template fold<Add>(dots);
   }
 
-  BK_INLINE void add_rows(const Vec* tile, const float* weights, float* totals) const {
+  template <bool First>
+  BK_INLINE void add_rows(int64_t row, const float* w, float* totals) const {
+    const Vec* tile = panel(row);
     Vec weight[kRows];
-    BK_UNROLL for (int r = 0; r < kRows; ++r) weight[r] = Layout::of_row(weights, r);
+    BK_UNROLL for (int r = 0; r < kRows; ++r) weight[r] = Layout::of_row(w, row + r);
     for (int64_t j = 0, end = column_floats(); j < end; j += kLanes, tile += kRows) {
-      Vec total = load(totals + j);
+      Vec total = First ? Vec{} : load(totals + j);
       BK_UNROLL for (int r = 0; r < kRows; ++r) total += tile[r] * weight[r];
       store(totals + j, total);
     }

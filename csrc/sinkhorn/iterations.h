@@ -27,17 +27,15 @@ class Iterations {
  public:
   Iterations(const SinkhornProblem& p, int threads, bool keep_history = false)
       : p_(p), gibbs_(p, threads), period_(iterations_between_looks(p.n)),
-        u_(keep_history ? p.iterations : 1, gibbs_.length()),
-        v_(keep_history ? p.iterations : 1, gibbs_.length()),
-        v_before_(keep_history ? p.iterations + 1 : 1, gibbs_.length()),
-        row_shifts_(keep_history ? p.iterations / period_ + 1 : 1, gibbs_.length()),
-        column_shifts_(keep_history ? p.iterations / period_ + 1 : 1, gibbs_.length()),
-        epoch_starts_(keep_history ? p.iterations / period_ + 1 : 0), keep_history_(keep_history) {}
+        kept_(keep_history ? p.iterations : 1), kept_epochs_(ceil_div(kept_, period_)),
+        u_(kept_, gibbs_.length()), v_(kept_, gibbs_.length()), v_before_(kept_, gibbs_.length()),
+        row_shifts_(kept_epochs_, gibbs_.length()), column_shifts_(kept_epochs_, gibbs_.length()),
+        epoch_starts_(kept_epochs_) {}
 
   void run(int64_t item) {
     gibbs_.layout = Layout(p_, item);
     epoch_ = 0;
-    if (keep_history_) epoch_starts_[0] = 0;
+    epoch_starts_[0] = 0;
     std::fill_n(row_shifts_[0], gibbs_.length(), 0.f);
     std::fill_n(column_shifts_[0], gibbs_.length(), 0.f);
     build_epoch();
@@ -72,8 +70,8 @@ class Iterations {
 
   const SinkhornProblem& p_;
   Gibbs<Layout> gibbs_;
-  int64_t period_, epoch_ = 0;
-  Vectors u_, v_, v_before_;  // for each iteration, on the scale of its own epoch
+  int64_t period_, kept_, kept_epochs_, epoch_ = 0;
+  Vectors u_, v_, v_before_;            // for each iteration, on the scale of its own epoch
   Vectors row_shifts_, column_shifts_;  // for each epoch
   Buffer<int64_t> epoch_starts_;
 
@@ -87,15 +85,11 @@ class Iterations {
   }
 
   void iterate(int64_t t) {
-    float *u = u_[t], *v = v_[t], *next = v_before_[t + 1];
+    float *v = v_[t], *next = t + 1 < p_.iterations ? v_before_[t + 1] : v;
     const float *empty_rows = gibbs_.empty_rows, *empty_columns = gibbs_.empty_columns;
     gibbs_.sweep(
-        v_before_[t],
-        [=](int64_t i, Vec sums) BK_INLINE_LAMBDA {
-          const Vec scaling = 1.f / (sums + load(empty_rows + i));
-          store(u + i, scaling);
-          return scaling;
-        },
+        v_before_[t], u_[t],
+        [=](int64_t i, Vec sums) BK_INLINE_LAMBDA { return 1.f / (sums + load(empty_rows + i)); },
         [=](int64_t j, Vec sums) BK_INLINE_LAMBDA {
           const Vec scaling = 1.f / (sums + load(empty_columns + j));
           store(v + j, scaling);
@@ -119,7 +113,7 @@ class Iterations {
     for (int64_t j = 0; j < gibbs_.column_floats(); j += kLanes)
       store(v_before_[t] + j, absorb(load(v_[t - 1] + j), drifted, column_shifts_, j));
     ++epoch_;
-    if (keep_history_) epoch_starts_[epoch_] = t;
+    if (epoch_ < kept_epochs_) epoch_starts_[epoch_] = t;
     build_epoch();
   }
 
@@ -130,8 +124,6 @@ class Iterations {
     store(shifts[epoch_ + 1] + at, load(shifts[epoch_] + at) + (drifted ? exponent : Vec{}));
     return drifted ? rest : x;
   }
-
-  bool keep_history_;
 };
 
 }  // namespace bk::BK_ISA

@@ -51,14 +51,14 @@ class AlongRows {
   static BK_INLINE Vec matrix_max(Vec x) { return splat(reduce_max(x)); }
 
   // Reduces each of kRows vectors over its columns, and leaves the rows' values at the front.
-  template <class Op, int Bit = kLanes / 2>
+  template <class Op, int Bit = 1>
   static BK_INLINE void fold(Vec* x) {
-    if constexpr (Bit > 0) {
-      BK_UNROLL for (int r = 0; r < Bit; ++r) {
-        const Vec crossed = shuffle<Blend<Bit>>(x[r + Bit], x[r]);
-        x[r] = Op::of(shuffle<Blend<Bit>>(x[r], x[r + Bit]), shuffle<Partner<Bit>>(crossed, crossed));
+    if constexpr (Bit < kLanes) {
+      BK_UNROLL for (int r = 0; r < kLanes / (2 * Bit); ++r) {
+        const Vec a = x[2 * r], b = x[2 * r + 1];
+        x[r] = Op::of(shuffle<Blend<Bit>>(a, b), shuffle<Crossed<Bit>>(a, b));
       }
-      fold<Op, Bit / 2>(x);
+      fold<Op, 2 * Bit>(x);
     }
   }
 
@@ -78,6 +78,10 @@ class AlongRows {
   template <int Bit>
   struct Blend {
     static constexpr int of(int lane) { return lane & Bit ? kLanes + lane : lane; }
+  };
+  template <int Bit>
+  struct Crossed {
+    static constexpr int of(int lane) { return Blend<Bit>::of(lane) ^ Bit; }
   };
 
   int64_t inside(int64_t start) const { return std::min<int64_t>(size_ - start, kLanes); }

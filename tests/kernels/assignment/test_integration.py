@@ -1,0 +1,86 @@
+"""Refusals, threads, and the op under PyTorch's machinery."""
+
+import functools
+import math
+
+import pytest
+import torch
+
+from bayes_kernels import linear_assignment
+from bayes_kernels._bench.measure import thread_count
+from tests.backends import on
+
+each_backend = on("linear_assignment", every_isa=False)
+
+
+@pytest.mark.parametrize(
+    ("cost", "message"),
+    [
+        ([[1.0]], "cost is a list"),
+        (torch.eye(3).to_sparse(), "cost is sparse"),
+        (torch.eye(3).cfloat(), "cost has dtype torch.complex64"),
+        (torch.zeros(3), r"cost has shape \(3,\)"),
+        (torch.full((2, 2), math.nan), "cost holds nan"),
+    ],
+)
+def test_refusals(cost, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        linear_assignment(cost)
+
+
+@pytest.mark.parametrize("shape", [(1000, 4, 4), (5, 60, 60)], ids=str)
+def test_every_thread_count_breaks_ties_alike(shape):
+    cost, results = torch.randint(3, shape).float(), []
+    for threads in (1, 2, 5):
+        with thread_count(threads):
+            results.append(linear_assignment(cost, backend="cpu"))
+        assert torch.equal(results[0], results[-1])
+
+
+@on("linear_assignment")
+def test_costs_near_the_largest_double(target):
+    cost = 2 * torch.rand(20, 9, 9, dtype=torch.float64, device=target.device) - 1
+    solve = functools.partial(linear_assignment, backend=target.backend)
+    assert torch.equal(solve(1.7e308 * cost), solve(cost))
+
+
+@on("linear_assignment")
+@pytest.mark.parametrize("big", [1e18, -1e18])
+def test_a_huge_finite_cost_does_not_swamp_the_others(target, big):
+    cost = torch.randn(20, 9, 9, device=target.device)
+    rest = linear_assignment(cost[:, 1:, 1:], backend=target.backend)
+    if big > 0:
+        cost[:, 0, 1:] = cost[:, 1:, 0] = big
+    else:
+        cost[:, 0, 0] = big
+    assert torch.equal(linear_assignment(cost, backend=target.backend)[:, 1:], rest + 1)
+
+
+@each_backend
+def test_vmap_and_grad(target):
+    cost = torch.randn(4, 3, 5, device=target.device)
+    solve = functools.partial(linear_assignment, backend=target.backend)
+    assert torch.equal(torch.func.vmap(solve, in_dims=1)(cost), solve(cost.transpose(0, 1)))
+    chosen = torch.func.grad(lambda x: x.gather(2, solve(x).unsqueeze(2)).sum())(cost)
+    assert torch.equal(chosen.argmax(2), solve(cost))
+
+
+@each_backend
+def test_compile_keeps_the_check(target):
+    torch.compiler.reset()
+    solve = functools.partial(linear_assignment, backend=target.backend)
+    compiled = torch.compile(solve, fullgraph=True, backend="aot_eager")
+    for shape in ((2, 3, 5), (4, 7, 6)):
+        cost = torch.randn(shape, device=target.device)
+        assert torch.equal(compiled(cost), solve(cost))
+    cost[2] = math.inf
+    with pytest.raises(ValueError, match=r"cost\[2\] is infeasible"):
+        compiled(cost)
+
+
+@each_backend
+@pytest.mark.parametrize("shape", [(2, 3, 5), (2, 1, 5, 3)], ids=str)
+def test_opcheck(target, shape):
+    arguments = (torch.randn(shape, device=target.device), True, True, target.backend)
+    results = torch.library.opcheck(torch.ops.bayes_kernels.linear_assignment.default, arguments)
+    assert set(results.values()) == {"SUCCESS"}

@@ -1,0 +1,48 @@
+"""Bad arguments are refused, with their name and value."""
+
+import math
+
+import pytest
+import torch
+
+from bayes_kernels import gumbel_sinkhorn, sinkhorn
+
+SHARED = [
+    ({"scores": [[1.0]]}, "scores is a list"),
+    ({"scores": torch.eye(3).to_sparse()}, "scores is sparse"),
+    ({"scores": torch.eye(3).long()}, "scores has dtype torch.int64"),
+    ({"scores": torch.zeros(3)}, r"scores has shape \(3,\)"),
+    ({"scores": torch.zeros(3, 4)}, r"scores has shape \(3, 4\)"),
+    ({"scores": torch.zeros(1, 1).expand(2**31, 1, 1)}, r"under 2\*\*31 matrices"),
+    *(({"tau": tau}, f"tau is {tau!r}") for tau in (0, -1.0, math.nan, math.inf, "1", None)),
+    *(({"n_iters": count}, f"n_iters is {count}") for count in (0, -1, 2.5, True, 2**31)),
+    ({"backend": "gpu"}, "backend is 'gpu'"),
+    ({"scores": torch.eye(3).double(), "backend": "cpu"}, "does not support torch.float64"),
+]
+SINKHORN = [
+    ({"sizes": [3, 3]}, "sizes is a list"),
+    ({"sizes": torch.ones(2)}, "sizes has dtype torch.float32"),
+    ({"sizes": torch.tensor([3])}, r"sizes has shape \(1,\); expected \(2,\)"),
+    ({"sizes": torch.tensor([3, 3], device="meta")}, "sizes is on meta"),
+    ({"sizes": torch.tensor([3, 4])}, r"sizes\[1\] is 4; expected 0 to 3"),
+    ({"sizes": torch.tensor([-1, 3]), "backend": "reference"}, r"sizes\[0\] is -1"),
+]
+GUMBEL = [
+    *(({"n_samples": count}, f"n_samples is {count}") for count in (-1, 1.0)),
+    *(({"noise_scale": x}, f"noise_scale is {x}") for x in (-1, math.nan, math.inf, None)),
+    ({"generator": 0}, "generator is 0"),
+    (
+        {"scores": torch.eye(3, device="meta"), "generator": torch.Generator()},
+        "generator is on cpu",
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "message"),
+    [(sinkhorn, *case) for case in SHARED + SINKHORN]
+    + [(gumbel_sinkhorn, *case) for case in SHARED + GUMBEL],
+)
+def test_refusals(op, arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        op(**{"scores": torch.zeros(2, 3, 3)} | arguments)
