@@ -26,5 +26,8 @@ def linear_assignment(
     checks.check_cost(cost)
     exact = torch.float32 if cost.is_floating_point() else torch.float64
     cost = cost.detach().to(torch.promote_types(cost.dtype, exact))
-    backend = _backends.choose("linear_assignment", backend, cost)
-    return fused.run(cost, bool(maximize), bool(check), backend)
+    chosen = _backends.choose("linear_assignment", backend, cost)
+    if cost.is_cuda and chosen == "reference" and backend is None:
+        # Without the CUDA kernel. On a GPU the reference would wait at every step of every path.
+        return linear_assignment(cost.cpu(), maximize=maximize, check=check).to(cost.device)
+    return fused.run(cost, bool(maximize), bool(check), chosen)

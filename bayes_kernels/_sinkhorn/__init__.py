@@ -1,3 +1,3 @@
 """`sinkhorn` and `gumbel_sinkhorn`: relaxed permutations, and samples of them."""
 
-BACKENDS = ("cpu",)
+BACKENDS = ("cpu", "triton", "cuda")

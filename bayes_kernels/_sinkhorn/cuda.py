@@ -1,0 +1,11 @@
+"""The Triton backend, with no fallback for the CUDA C++ kernel that draws its hard samples."""
+
+from bayes_kernels import _cuda
+from bayes_kernels._sinkhorn import triton
+from bayes_kernels._sinkhorn.triton import DEVICE, DTYPES, backward, empty_saved, forward
+
+__all__ = ["DEVICE", "DTYPES", "backward", "empty_saved", "forward", "why_missing"]
+
+
+def why_missing() -> str | None:
+    return triton.why_missing() or _cuda.why_missing()

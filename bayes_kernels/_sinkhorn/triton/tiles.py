@@ -1,0 +1,161 @@
+"""Sinkhorn's arithmetic on a tile of whole rows, (matrices, rows, columns).
+
+After each step the matrix is `u_i K_ij v_j`, where `K_ij = 2^(E_ij + a_i + b_j)`.
+
+- `E_ij = (x_ij - r_i - c_j) log2(e) / tau`. r_i is the largest noisy score of row i, and c_j the
+  largest of column j once r is taken off, so at any tau each row and column of E peaks at 0. The
+  differences are taken in float64, since a small tau magnifies their rounding.
+- The shifts a and b are whole numbers. Each iteration first moves the exponents of u and v into
+  them, which is exact. Every sum then lies within about a factor n of 1, and needs no maximum.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+INF = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
+# The vectors kept for each iteration. V_BEFORE is v as the row step saw it.
+A, U, B, V_BEFORE, V, VECTORS = map(tl.constexpr, range(6))
+
+
+class Strided(NamedTuple):
+    """A (samples, M, n, n) tensor."""
+
+    ptr: Any
+    by_sample: Any
+    by_matrix: Any
+    by_row: Any
+    by_col: Any
+
+
+class Item(NamedTuple):
+    """One sample of one matrix, or several along the tile's first axis."""
+
+    sample: Any
+    matrix: Any
+    n: Any  # 0 for an item past the last
+    size: Any  # of the block that takes part
+
+
+@triton.jit
+def locate(
+    index: tl.tensor, items: tl.tensor, count: tl.tensor, n: tl.tensor, sizes: tl.tensor
+) -> Item:
+    matrix = index % count
+    side = tl.where(index < items, n, 0)
+    size = side
+    if sizes is not None:
+        size = tl.minimum(tl.maximum(tl.load(sizes + matrix), 0), side).to(tl.int32)
+    return Item(index // count, matrix, side, size)
+
+
+@triton.jit
+def indices(top: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple:
+    return top + tl.arange(0, ROWS)[None, :, None], tl.arange(0, COLS)[None, None, :]
+
+
+@triton.jit
+def _address(x: Strided, item: Item, row: tl.tensor, col: tl.tensor) -> tl.tensor:
+    corner = x.ptr + item.sample * x.by_sample + item.matrix * x.by_matrix
+    return corner + row.to(tl.int64) * x.by_row + col.to(tl.int64) * x.by_col
+
+
+@triton.jit
+def read(x: Strided, item: Item, row: tl.tensor, col: tl.tensor, other: tl.constexpr) -> tl.tensor:
+    inside = (row < item.size) & (col < item.size)
+    return tl.load(_address(x, item, row, col), mask=inside, other=other).to(tl.float32)
+
+
+@triton.jit
+def write(x: Strided, item: Item, row: tl.tensor, col: tl.tensor, tile: tl.tensor) -> None:
+    tile = tl.where((row < item.size) & (col < item.size), tile, 0.0)
+    tl.store(_address(x, item, row, col), tile, mask=(row < item.n) & (col < item.n))
+
+
+@triton.jit
+def gumbel(words: tl.tensor) -> tl.tensor:
+    """Noise from each word's top 23 bits. The uniform is exact, and never 0 or 1."""
+    uniform = ((words >> 9).to(tl.float32) + 0.5) * (2.0**-23)
+    return -tl.log(-tl.log(uniform))
+
+
+@triton.jit
+def add_noise(
+    x: tl.tensor, item: Item, top: tl.tensor, key: tl.tensor, noise_scale: tl.tensor
+) -> tl.tensor:
+    """Element (s, m, i, j) takes word i % 4 of the Philox counter (j, i // 4, m, s)."""
+    if key is not None:
+        group, col = indices(top // 4, x.shape[1] // 4, x.shape[2])
+        zero = tl.zeros((x.shape[0], x.shape[1] // 4, x.shape[2]), tl.uint32)
+        w0, w1, w2, w3 = tl.philox(
+            tl.load(key) | (tl.load(key + 1) << 32),
+            zero + col.to(tl.uint32),
+            zero + group.to(tl.uint32),
+            zero + item.matrix.to(tl.uint32),
+            zero + item.sample.to(tl.uint32),
+        )
+        words = tl.join(tl.join(w0, w2), tl.join(w1, w3))  # (matrices, groups, columns, 2, 2)
+        x += noise_scale * gumbel(tl.reshape(tl.permute(words, (0, 1, 3, 4, 2)), x.shape))
+    return x
+
+
+@triton.jit
+def _peak(largest: tl.tensor) -> tl.tensor:
+    return tl.where(largest == -INF, 0.0, largest)  # a line that is all forbidden stays -inf
+
+
+@triton.jit
+def below_row_peak(x: tl.tensor) -> tl.tensor:
+    """x - r, in float64."""
+    return x.to(tl.float64) - _peak(tl.max(x, 2, keep_dims=True)).to(tl.float64)
+
+
+@triton.jit
+def exponents(below: tl.tensor, c: tl.tensor, inverse_tau: tl.tensor) -> tl.tensor:
+    return ((below - _peak(c)) * inverse_tau).to(tl.float32) * LOG2_E
+
+
+@triton.jit
+def first_scaling(c: tl.tensor, inverse_tau: tl.tensor) -> tl.tensor:
+    """The v that undoes c. Where it underflows, the column is too small to count in any row."""
+    return tl.exp2((c * inverse_tau).to(tl.float32) * LOG2_E)
+
+
+@triton.jit
+def absorb(shift: tl.tensor, scaling: tl.tensor) -> tuple:
+    """Moves the scaling's exponent into the shift, and leaves its mantissa."""
+    bits = scaling.to(tl.int32, bitcast=True)
+    mantissa = ((bits & 0x7FFFFF) | 0x3F800000).to(tl.float32, bitcast=True)
+    return shift + ((bits >> 23) - 127).to(tl.float32), mantissa
+
+
+@triton.jit
+def gibbs(e: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """K. The shifts are added first: their sum is exact, and cancels E where K matters."""
+    return tl.exp2(e + (a + b))
+
+
+@triton.jit
+def reciprocal(total: tl.tensor) -> tl.tensor:
+    return 1.0 / tl.where(total == 0, 1.0, total)
+
+
+@triton.jit
+def row_scaling(k: tl.tensor, v: tl.tensor) -> tl.tensor:
+    return reciprocal(tl.sum(k * v, 2, keep_dims=True))
+
+
+@triton.jit
+def undo_iteration(
+    grad: tl.tensor, column_sums: tl.tensor, ku: tl.tensor, v_before: tl.tensor, v: tl.tensor
+) -> tl.tensor:
+    """Takes the gradient of the matrix's logarithm back through a column step and a row step."""
+    grad -= ku * (v * column_sums)
+    return grad - ku * v_before * tl.sum(grad, 2, keep_dims=True)
+
+
+@triton.jit
+def over_tau(grad: tl.tensor, inverse_tau: tl.tensor) -> tl.tensor:
+    return (grad.to(tl.float64) * inverse_tau).to(tl.float32)  # 1 / tau may not fit in fp32
