@@ -1,0 +1,5 @@
+"""Hugging Face classes. They need the `transformers` extra."""
+
+from bayesian_transformer.hf._convert import convert
+
+__all__ = ["convert"]
