@@ -18,6 +18,8 @@ def attention_gradients(
     RELAXED: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """`weight` is that of a pass in the output: 1 / k, or 1 if the passes are not averaged."""
+    # Triton 3.6 loses the constants of a nested argument inside a branch, unless it is rebuilt.
+    inputs, upstream = Inputs(*inputs), Upstream(*upstream)
     program = tl.program_id(0)
     if program < relaxed.programs:
         if RELAXED:

@@ -82,6 +82,7 @@ class Config(NamedTuple):
     padded_d: int
     precision: str
     unit: float  # scores are held times this
+    table: int  # the size of the bias table on the chip, or 0 if the band is too wide for one
     causal: bool
     dropout: bool
     key_mask: bool
@@ -110,6 +111,7 @@ def configure(p: Problem) -> Config:
         padded_d=padded_d,
         precision=precision,
         unit=math.log2(math.e) if base_two else 1.0,
+        table=max(32, next_power_of_two(width)) if width < 256 else 0,
         causal=p.is_causal,
         dropout=p.dropout_key is not None,
         key_mask=p.mask is not None,

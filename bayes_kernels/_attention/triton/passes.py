@@ -3,13 +3,19 @@
 import triton
 import triton.language as tl
 
-from bayes_kernels._attention.triton.layout import Inputs, Scalars, Strided, Upstream
-from bayes_kernels._attention.triton.slopes import Stats, select_upstream, store_stats
+from bayes_kernels._attention.triton.layout import Head, Inputs, Scalars, Strided, Upstream
+from bayes_kernels._attention.triton.slopes import (
+    Stats,
+    load_stats,
+    select_upstream,
+    store_stats,
+    took_direct,
+    weights_of,
+)
 from bayes_kernels._attention.triton.softmax import far_field, one_pass
 from bayes_kernels._attention.triton.tiles import (
     INF,
     address,
-    exp,
     in_head,
     in_pass,
     load_rows,
@@ -67,11 +73,7 @@ def attention_statistics(
     inputs: Inputs, s: Scalars, grad_out: Strided, grad_var: Strided, saved_mean: Strided,
     upstream: Upstream, REDUCE: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Runs the passes again to fill `upstream`, so that forward need not save k outputs.
-
-    A far key has the same weight in every pass, up to a factor for each row. So the passes' far
-    fields add up to one more pass, whose gradient is the average of theirs by those factors.
-    """
+    """Runs the passes again to fill `upstream`, so that forward need not save k outputs."""
     head, tile = _own_tile(s)
     x = select_head(inputs, s, head, C)
     up = select_upstream(upstream, x)
@@ -82,27 +84,46 @@ def attention_statistics(
     keys = keys_for(x, start, C.rows, C)
     far = far_field(x, q, i, keys, C)
 
-    far_norm, far_delta = tl.zeros_like(far.total), tl.zeros_like(far.total)
-    far_grad = tl.zeros_like(far.weighted)
     for m in range(s.passes):
         output, top, norm, direct = one_pass(x, far, q, i, keys, m, C)
-        grad = load_rows(in_pass(in_head(grad_out, x.b, x.h), m), i, real, C)
+        # A mask that varies with the pass also keeps these loads in the loop, which saves spills.
+        live = real & (norm != 0)
+        grad = load_rows(in_pass(in_head(grad_out, x.b, x.h), m), i, live, C)
         if REDUCE == "mean_var":
-            deviation = output - load_rows(in_head(saved_mean, x.b, x.h), i, real, C)
-            extra = 2 * deviation * load_rows(in_head(grad_var, x.b, x.h), i, real, C)
+            deviation = output - load_rows(in_head(saved_mean, x.b, x.h), i, live, C)
+            extra = 2 * deviation * load_rows(in_head(grad_var, x.b, x.h), i, live, C)
             grad = (grad.to(tl.float32) + extra).to(grad.dtype)
             store_rows(in_pass(up.grad, m), i, real, grad, C)
-        delta = row_products(grad, output)
-        store_stats(up, m, i, real, Stats(top, norm, delta))
+        store_stats(up, m, i, real, Stats(top, norm, row_products(grad, output)))
         if C.shared:
             tl.store(address(in_pass(up.direct, m), 0, tile), direct.to(tl.int32))
-            factor = tl.where(direct, 0.0, exp(far.top - top, C) * norm)
-            far_norm += factor
-            far_delta += factor * delta
-            far_grad += factor[:, None] * grad.to(tl.float32)
     if C.shared:
-        average = tl.where(far_norm > NEGLIGIBLE, 1.0 / far_norm, 0.0)
-        far_top = tl.where(far_norm > NEGLIGIBLE, far.top, INF)
-        store_stats(up, s.passes, i, real, Stats(far_top, far_norm, far_delta * average))
+        tl.debug_barrier()
+        _merge_far_fields(x, up, tile, i, far.top, REDUCE, C)
+
+
+@triton.jit
+def _merge_far_fields(
+    x: Head, up: Upstream, tile: tl.tensor, i: tl.tensor, top: tl.tensor,
+    REDUCE: tl.constexpr, C: tl.constexpr,
+) -> None:  # fmt: skip
+    """Adds up the passes' far fields as one more pass.
+
+    A far key has the same weight in each, up to a factor for the row. So the sum of the factors
+    is the new norm, and the passes' gradients are averaged by them.
+    """
+    real = within(i, x.s.n)
+    norm, delta = tl.zeros_like(top), tl.zeros_like(top)
+    grad = tl.full((C.rows, C.padded_d), 0.0, tl.float32)
+    for m in range(x.s.passes):
+        stats = load_stats(up, m, i, real & ~took_direct(up, m, tile))
+        factor = weights_of(top, stats, C)
+        norm += factor
+        delta += factor * stats.delta
         if REDUCE != "mean":
-            store_rows(up.far_grad, i, real, far_grad * average[:, None], C)
+            grad += factor[:, None] * load_rows(in_pass(up.grad, m), i, real, C)
+    counts = norm > NEGLIGIBLE
+    average = tl.where(counts, 1.0 / norm, 0.0)
+    store_stats(up, x.s.passes, i, real, Stats(tl.where(counts, top, INF), norm, delta * average))
+    if REDUCE != "mean":
+        store_rows(up.far_grad, i, real, grad * average[:, None], C)

@@ -15,11 +15,11 @@ from bayes_kernels._attention.triton.tiles import (
     in_head,
     in_pass,
     kept_pairs,
+    load_rows,
     row_products,
-    to_scores,
     within,
 )
-from bayes_kernels._attention.triton.windows import stray_terms, tile_of
+from bayes_kernels._attention.triton.windows import stray_scores, stray_terms, tile_of
 
 
 class Stats(NamedTuple):
@@ -95,15 +95,16 @@ def gathered_terms(
 
 
 @triton.jit
-def stray_changes(
+def stray_gradients(
     x: Head, up: Upstream, m: tl.tensor, offset: tl.tensor,
-    i: tl.tensor, j: tl.tensor, terms: tl.tensor,
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, grad: tl.tensor, C: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """For pairs (i, j), what the bias adds to the kept weight and to the slope."""
-    stats = load_stats(up, m, i, terms != -INF)
-    scores = to_scores(x, row_products(q, k), i, j, terms, False, C)
+    i: tl.tensor, j: tl.tensor, terms: tl.tensor, C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """What the bias of pairs (i, j) adds to the gradients of their query, key and value."""
+    stray = terms != -INF
+    scores, q, k = stray_scores(x, i, j, terms, C)
+    grad, v = load_rows(in_pass(up.grad, m), i, stray, C), load_rows(x.value, j, stray, C)
+    stats, kept = load_stats(up, m, i, stray), kept_pairs(x, i, j, C)
     biased = scores + C.unit * bias_at(x, offset)
     change = weights_of(biased, stats, C) - weights_of(scores, stats, C)
-    kept = kept_pairs(x, i, j, C)
-    return dropped(change, kept, C), change * pulls_of(x, row_products(grad, v), kept, stats, C)
+    slopes = (change * pulls_of(x, row_products(grad, v), kept, stats, C))[:, None]
+    return slopes * k, slopes * q, dropped(change, kept, C)[:, None] * grad

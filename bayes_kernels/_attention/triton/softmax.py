@@ -12,6 +12,7 @@ from bayes_kernels._attention.triton.tiles import (
     add_product,
     any_of,
     bias_at,
+    bias_tile,
     dropped,
     exp,
     kept_pairs,
@@ -20,7 +21,6 @@ from bayes_kernels._attention.triton.tiles import (
     load_rows,
     look_up,
     products,
-    row_products,
     to_scores,
 )
 from bayes_kernels._attention.triton.windows import (
@@ -28,12 +28,13 @@ from bayes_kernels._attention.triton.windows import (
     may_have_strays,
     neighbours,
     past_gap,
+    stray_scores,
     stray_terms,
     whole,
 )
 
-# Strays may take away this share of the far field's weight. Rounding errors then double at most.
-MAX_CANCELLED = tl.constexpr(0.5)
+# The share of the far field's weight that strays must leave. Rounding errors then double at most.
+MIN_REMAINING = tl.constexpr(0.5)
 
 
 class Softmax(NamedTuple):
@@ -74,7 +75,7 @@ def _sweep(
         dots = products(q, load_rows(x.key, j, terms != -INF, C), C)
         scores = to_scores(x, dots, i[:, None], j[None, :], terms[None, :], FAR, C)
         if not FAR:
-            scores += C.unit * bias_at(x, look_up(x, m, SLOT, j)[None, :] - slots[:, None])
+            scores += bias_tile(x, look_up(x, m, SLOT, j)[None, :] - slots[:, None], C)
         new_top = tl.maximum(top, tl.max(scores, 1))
         base = _finite(new_top)
         weights, decay = exp(scores - base[:, None], C), exp(top - base, C)
@@ -90,14 +91,12 @@ def _add_strays(
     x: Head, far: Softmax, i: tl.tensor, m: tl.tensor, C: tl.constexpr
 ) -> tuple[Softmax, tl.tensor]:
     """Swaps each stray's unbiased weight for its biased one. Also says if any row cancels."""
-    q = load_rows(x.query, i, (i >= 0) & (i < x.s.n), C)
     slots = look_up(x, m, SLOT, i)
-    top, total, weighted = far.top, tl.zeros_like(far.total), tl.zeros_like(far.weighted)
+    top, total, weighted = far
     for offset in range(-x.s.radius, x.s.radius + 1):
         j = neighbours(x, m, slots, offset)
         terms = stray_terms(x, i, j, C)
-        dots = row_products(q, load_rows(x.key, j, terms != -INF, C))
-        scores = to_scores(x, dots, i, j, terms, False, C)
+        scores, _q, _k = stray_scores(x, i, j, terms, C)
         biased = scores + C.unit * bias_at(x, offset)
         new_top = tl.maximum(top, biased)
         base = _finite(new_top)
@@ -106,11 +105,8 @@ def _add_strays(
         change = dropped(change, kept_pairs(x, i, j, C), C)
         v = load_rows(x.value, j, terms != -INF, C).to(tl.float32)
         weighted = weighted * decay[:, None] + change[:, None] * v
-    decay = exp(far.top - _finite(top), C)
-    cancels = any_of(-total > MAX_CANCELLED * far.total * decay)
-    return Softmax(
-        top, far.total * decay + total, far.weighted * decay[:, None] + weighted
-    ), cancels
+    cancels = total < MIN_REMAINING * far.total * exp(far.top - _finite(top), C)
+    return Softmax(top, total, weighted), any_of(cancels)
 
 
 @triton.jit

@@ -166,6 +166,18 @@ def bias_at(x: Head, offset: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def bias_tile(x: Head, offsets: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """`bias_at` for a whole tile, times `unit`. A narrow band is looked up on the chip."""
+    if C.table:
+        index = tl.minimum((offsets + x.s.radius).to(tl.uint32), C.table - 1).to(tl.int32)
+        table = bias_at(x, tl.arange(0, C.table) - x.s.radius)  # it ends in a zero
+        bias = tl.reshape(tl.gather(table, tl.ravel(index), 0), offsets.shape)
+    else:
+        bias = bias_at(x, offsets)
+    return C.unit * bias
+
+
+@triton.jit
 def kept_tile(
     x: Head, i: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:

@@ -10,7 +10,7 @@ from bayes_kernels._attention.triton.slopes import (
     gathered_terms,
     load_stats,
     pulls_of,
-    stray_changes,
+    stray_gradients,
     took_direct,
     weights_of,
 )
@@ -20,7 +20,7 @@ from bayes_kernels._attention.triton.tiles import (
     SLOT,
     add_product,
     any_of,
-    bias_at,
+    bias_tile,
     dropped,
     in_pass,
     kept_tile,
@@ -82,7 +82,7 @@ def _sweep_keys(
         k, v = load_rows(x.key, j, terms != -INF, C), load_rows(x.value, j, terms != -INF, C)
         scores = to_scores(x, products(q, k, C), i[:, None], j[None, :], terms[None, :], FAR, C)
         if not FAR:
-            scores += C.unit * bias_at(x, look_up(x, m, SLOT, j)[None, :] - slots[:, None])
+            scores += bias_tile(x, look_up(x, m, SLOT, j)[None, :] - slots[:, None], C)
         pulls = pulls_of(x, products(grad, v, C), kept_tile(x, i, start, WIDTH, C), stats, C)
         dq = add_product(dq, weights_of(scores, stats, C) * pulls, k, C)
     return dq
@@ -92,15 +92,10 @@ def _sweep_keys(
 def _stray_keys(
     x: Head, up: Upstream, dq: tl.tensor, i: tl.tensor, m: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    real = within(i, x.s.n)
-    q, grad = load_rows(x.query, i, real, C), load_rows(in_pass(up.grad, m), i, real, C)
     slots = look_up(x, m, SLOT, i)
     for offset in range(-x.s.radius, x.s.radius + 1):
         j = neighbours(x, m, slots, offset)
-        terms = stray_terms(x, i, j, C)
-        k, v = load_rows(x.key, j, terms != -INF, C), load_rows(x.value, j, terms != -INF, C)
-        _weights, slopes = stray_changes(x, up, m, offset, i, j, terms, q, k, v, grad, C)
-        dq += slopes[:, None] * k.to(tl.float32)
+        dq += stray_gradients(x, up, m, offset, i, j, stray_terms(x, i, j, C), C)[0]
     return dq
 
 
@@ -167,7 +162,7 @@ def _sweep_queries(
         stats = as_row(load_stats(up, m, i, real))
         scores = to_scores(x, products(k, q, C), i[None, :], j[:, None], terms[:, None], FAR, C)
         if not FAR:
-            scores += C.unit * bias_at(x, slots[:, None] - look_up(x, m, SLOT, i)[None, :])
+            scores += bias_tile(x, slots[:, None] - look_up(x, m, SLOT, i)[None, :], C)
         weights = weights_of(scores, stats, C)
         kept = tl.trans(kept_tile(x, i, start, C.cols, C))
         dv = add_product(dv, dropped(weights, kept, C), grad, C)
@@ -180,15 +175,10 @@ def _stray_queries(
     x: Head, up: Upstream, dk: tl.tensor, dv: tl.tensor, j: tl.tensor, m: tl.tensor,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    seen = key_terms(x, j, C) != -INF
-    k, v = load_rows(x.key, j, seen, C), load_rows(x.value, j, seen, C)
     slots = look_up(x, m, SLOT, j)
     for offset in range(-x.s.radius, x.s.radius + 1):
         i = neighbours(x, m, slots, -offset)
         terms = gathered_terms(x, up, m, i, j, C)
-        q = load_rows(x.query, i, terms != -INF, C)
-        grad = load_rows(in_pass(up.grad, m), i, terms != -INF, C)
-        weights, slopes = stray_changes(x, up, m, offset, i, j, terms, q, k, v, grad, C)
-        dk += slopes[:, None] * q.to(tl.float32)
-        dv += weights[:, None] * grad.to(tl.float32)
+        _dq, more_dk, more_dv = stray_gradients(x, up, m, offset, i, j, terms, C)
+        dk, dv = dk + more_dk, dv + more_dv
     return dk, dv

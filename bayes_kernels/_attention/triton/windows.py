@@ -18,7 +18,10 @@ from bayes_kernels._attention.triton.tiles import (
     address,
     any_of,
     key_terms,
+    load_rows,
     look_up,
+    row_products,
+    to_scores,
     within,
 )
 
@@ -112,3 +115,15 @@ def stray_terms(x: Head, i: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tens
     start, end = window_of(x, tile_of(i, C), C)
     stray = within(i, x.s.n) & (j < start if C.causal else (j < start) | (j >= end))
     return key_terms(x, tl.where(stray, j, -1), C)
+
+
+@triton.jit
+def stray_scores(
+    x: Head, i: tl.tensor, j: tl.tensor, terms: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The unbiased scores of pairs, with their queries and keys.
+
+    One side is the same in each call, but holding it between calls would spill registers.
+    """
+    q, k = load_rows(x.query, i, terms != -INF, C), load_rows(x.key, j, terms != -INF, C)
+    return to_scores(x, row_products(q, k), i, j, terms, False, C), q, k
