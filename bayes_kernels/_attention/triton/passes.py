@@ -16,6 +16,7 @@ from bayes_kernels._attention.triton.softmax import far_field, one_pass
 from bayes_kernels._attention.triton.tiles import (
     INF,
     address,
+    afresh,
     in_head,
     in_pass,
     load_rows,
@@ -52,11 +53,12 @@ def attention_forward(
 
     mean, squares = tl.zeros_like(far.weighted), tl.zeros_like(far.weighted)
     for m in range(s.passes):
-        output, _top, _norm, direct = one_pass(x, far, q, i, keys, m, C)
+        rows = afresh(start, m) + tl.arange(0, C.rows)
+        output, _top, _norm, direct = one_pass(x, far, q, rows, keys, m, C)
         if C.shared:
             tl.store(address(in_pass(in_head(flags, x.b, x.h), m), 0, tile), direct.to(tl.int32))
         if REDUCE == "none":
-            store_rows(in_pass(in_head(out, x.b, x.h), m), i, real, output, C)
+            store_rows(in_pass(in_head(out, x.b, x.h), m), rows, within(rows, s.n), output, C)
         else:  # Welford's update, which gives exactly zero where the passes agree
             deviation = output - mean
             mean += deviation * (1.0 / (m + 1))
@@ -85,13 +87,13 @@ def attention_statistics(
     far = far_field(x, q, i, keys, C)
 
     for m in range(s.passes):
+        i = afresh(start, m) + tl.arange(0, C.rows)
+        real = within(i, s.n)
         output, top, norm, direct = one_pass(x, far, q, i, keys, m, C)
-        # A mask that varies with the pass also keeps these loads in the loop, which saves spills.
-        live = real & (norm != 0)
-        grad = load_rows(in_pass(in_head(grad_out, x.b, x.h), m), i, live, C)
+        grad = load_rows(in_pass(in_head(grad_out, x.b, x.h), m), i, real, C)
         if REDUCE == "mean_var":
-            deviation = output - load_rows(in_head(saved_mean, x.b, x.h), i, live, C)
-            extra = 2 * deviation * load_rows(in_head(grad_var, x.b, x.h), i, live, C)
+            deviation = output - load_rows(in_head(saved_mean, x.b, x.h), i, real, C)
+            extra = 2 * deviation * load_rows(in_head(grad_var, x.b, x.h), i, real, C)
             grad = (grad.to(tl.float32) + extra).to(grad.dtype)
             store_rows(in_pass(up.grad, m), i, real, grad, C)
         store_stats(up, m, i, real, Stats(top, norm, row_products(grad, output)))
@@ -99,7 +101,7 @@ def attention_statistics(
             tl.store(address(in_pass(up.direct, m), 0, tile), direct.to(tl.int32))
     if C.shared:
         tl.debug_barrier()
-        _merge_far_fields(x, up, tile, i, far.top, REDUCE, C)
+        _merge_far_fields(x, up, tile, start + tl.arange(0, C.rows), far.top, REDUCE, C)
 
 
 @triton.jit
@@ -116,7 +118,7 @@ def _merge_far_fields(
     norm, delta = tl.zeros_like(top), tl.zeros_like(top)
     grad = tl.full((C.rows, C.padded_d), 0.0, tl.float32)
     for m in range(x.s.passes):
-        stats = load_stats(up, m, i, real & ~took_direct(up, m, tile))
+        stats = load_stats(up, m, i, within(i, tl.where(took_direct(up, m, tile), 0, x.s.n)))
         factor = weights_of(top, stats, C)
         norm += factor
         delta += factor * stats.delta

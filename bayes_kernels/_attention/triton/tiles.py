@@ -62,6 +62,15 @@ def within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def afresh(start: tl.tensor, counter: tl.tensor) -> tl.tensor:
+    """`start` itself, but the compiler takes it to vary with a loop's counter.
+
+    Otherwise it computes every address before the loop, and spills them to make room.
+    """
+    return start + (counter >> 30) * 64
+
+
+@triton.jit
 def any_of(flags: tl.tensor) -> tl.tensor:
     return tl.max(flags.to(tl.int32)) != 0
 

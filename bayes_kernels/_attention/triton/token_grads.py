@@ -19,6 +19,7 @@ from bayes_kernels._attention.triton.tiles import (
     INF,
     SLOT,
     add_product,
+    afresh,
     any_of,
     bias_tile,
     dropped,
@@ -56,12 +57,13 @@ def query_gradient(x: Head, up: Upstream, start: tl.tensor, C: tl.constexpr) -> 
     if C.gather:
         for m in range(x.s.passes):
             if may_have_strays(x, m, i) & ~took_direct(up, m, tile_of(start, C)):
-                dq = _stray_keys(x, up, dq, i, m, C)
+                dq = _stray_keys(x, up, dq, afresh(start, m) + tl.arange(0, C.cols), m, C)
     if C.shared:
         dq = _sweep_keys(x, up, dq, q, i, keys, x.s.passes, True, C)
     for m in range(x.s.passes):
         direct = took_direct(up, m, tile_of(start, C)) if C.shared else True
-        dq = _sweep_keys(x, up, dq, q, i, own_keys(keys, direct), m, False, C)
+        rows = afresh(start, m) + tl.arange(0, C.cols)
+        dq = _sweep_keys(x, up, dq, q, rows, own_keys(keys, direct), m, False, C)
     return dq
 
 
@@ -112,7 +114,7 @@ def key_gradients(
         if C.gather:
             for m in range(x.s.passes):
                 if may_have_strays(x, m, j):
-                    dk, dv = _stray_queries(x, up, dk, dv, j, m, C)
+                    dk, dv = _stray_queries(x, up, dk, dv, afresh(start, m), m, C)
         k, v = load_rows(x.key, j, seen, C), load_rows(x.value, j, seen, C)
         first = (start if C.causal else 0) - C.shift
         if C.shared:
@@ -141,7 +143,7 @@ def _sweep_by_tile(
             if ((tile >= low) & (tile < high)) | took_direct(up, m, tile):
                 begin = tile * C.rows - C.shift
                 own = whole(tl.maximum(begin, first), tl.minimum(begin + C.rows, x.s.n))
-                dk, dv = _sweep_queries(x, up, dk, dv, k, v, start, own, m, False, C)
+                dk, dv = _sweep_queries(x, up, dk, dv, k, v, afresh(start, m), own, m, False, C)
     return dk, dv
 
 
@@ -172,9 +174,10 @@ def _sweep_queries(
 
 @triton.jit
 def _stray_queries(
-    x: Head, up: Upstream, dk: tl.tensor, dv: tl.tensor, j: tl.tensor, m: tl.tensor,
+    x: Head, up: Upstream, dk: tl.tensor, dv: tl.tensor, start: tl.tensor, m: tl.tensor,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    j = start + tl.arange(0, C.cols)
     slots = look_up(x, m, SLOT, j)
     for offset in range(-x.s.radius, x.s.radius + 1):
         i = neighbours(x, m, slots, -offset)
