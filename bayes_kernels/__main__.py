@@ -1,9 +1,9 @@
-"""python -m bayes_kernels info | build | bench"""
+"""python -m bayes_kernels info | build | check | bench"""
 
 import argparse
 import sys
 
-from bayes_kernels import _info
+from bayes_kernels import _check, _info
 from bayes_kernels._bench import command as bench
 
 
@@ -14,6 +14,9 @@ def main(argv: list[str] | None = None) -> int:
     info.set_defaults(run=lambda args: _info.info())
     build = commands.add_parser("build", help="compile the kernels now, not on first use")
     build.set_defaults(run=lambda args: _info.build())
+    parity = commands.add_parser("check", help="compare every backend with float64")
+    _check.add_arguments(parity)
+    parity.set_defaults(run=_check.run)
     timing = commands.add_parser("bench", help="check parity, then time against PyTorch")
     bench.add_arguments(timing)
     timing.set_defaults(run=bench.run)

@@ -1,12 +1,12 @@
 """The CUDA C++ kernels in csrc/cuda/: how they are built, and their launches."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -47,12 +47,17 @@ def _load() -> ModuleType | str:
             *min(capabilities), *_OLDEST_GPU
         )
     wanted, toolkit = library(capabilities), _toolkit()
-    if toolkit is None and not _build.cached_path(wanted).exists():
+    cached = _build.cached_path(wanted).exists()
+    if toolkit is None and not cached:
         return (
             "nvcc was not found. Install the CUDA toolkit, or set CUDA_HOME, then run "
             "`python -m bayes_kernels build`."
         )
-    with _using(toolkit):
+    # The library needs the toolkit's runtime, which may not be torch's or on the loader's path.
+    for runtime in toolkit.glob("lib*/libcudart.so") if toolkit else ():
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(runtime))
+    with contextlib.nullcontext() if cached else _building_with(toolkit):
         return _build.why_missing(wanted) or _build.load(wanted)
 
 
@@ -74,14 +79,12 @@ def _toolkit() -> Path | None:
     return Path(top[1]).resolve() if top else Path(nvcc).parents[1]
 
 
-@contextlib.contextmanager
-def _using(toolkit: Path | None) -> Iterator[None]:
+def _building_with(toolkit: Path | None) -> contextlib.AbstractContextManager[object]:
     from unittest import mock
 
     from torch.utils import cpp_extension
 
-    with mock.patch.object(cpp_extension, "CUDA_HOME", toolkit and str(toolkit)):
-        yield
+    return mock.patch.object(cpp_extension, "CUDA_HOME", str(toolkit))
 
 
 def solve(cost: Tensor, maximize: bool, out: Tensor) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from bayes_kernels._bench.case import Case, Settings
 
-SUITES = ("attention", "memory", "sinkhorn", "assignment", "layer")
+SUITES = ("attention", "memory", "sinkhorn", "assignment", "layer", "gpu")
 
 
 def all_cases(settings: Settings, suites: Iterable[str] = SUITES) -> list[Case]:

@@ -74,7 +74,7 @@ class Solver {
       settled_[j] = false;
     }
     Candidate own = scan(start, -1, 0);
-    for (int turn = 0;; ++turn) {
+    for (int32_t turn = 0; turn <= start; ++turn) {
       const Candidate nearest = best_of_block(own, boards_ + turn % 2 * kMostWarps);
       if (nearest.distance == INFINITY) return false;
       const int32_t j = nearest.rank & ~kFree;
@@ -84,6 +84,7 @@ class Solver {
       }
       own = scan(row_of_[j], j, nearest.distance);
     }
+    return false;  // never reached, but no fault can make a kernel hang
   }
 
   // Settles column `via`, at distance `reach`, and shortens the distances by paths through its row.
@@ -114,7 +115,7 @@ class Solver {
     for (int32_t j = threadIdx.x; j < columns_; j += blockDim.x)
       if (settled_[j]) price_[j] += distance_[j] - length;
     if (threadIdx.x == 0) {
-      for (int32_t j = end; j >= 0;) {
+      for (int32_t j = end, moves = 0; j >= 0 && moves <= start; ++moves) {
         const int32_t i = came_from_[j], left = i == start ? -1 : column_of_[i];
         row_of_[j] = i;
         column_of_[i] = j;

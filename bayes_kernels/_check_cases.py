@@ -1,0 +1,131 @@
+"""The parity cases of the `check` command: few, but with a case for each kernel's every path."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bayes_kernels import gumbel_sinkhorn, linear_assignment, permuted_attention, sinkhorn
+
+# What a backend gives, and what it should.
+Results = tuple[list[Tensor], list[Tensor]]
+
+FP32, BF16, FP16, FP64 = torch.float32, torch.bfloat16, torch.float16, torch.float64
+
+
+class Case(NamedTuple):
+    name: str
+    dtypes: tuple[torch.dtype, ...]
+    results: Callable[[str, str, torch.dtype], Results]  # of a backend, a device and a dtype
+
+
+def _against_float64(op: Callable[..., Any], backend: str, *leaves: Tensor) -> Results:
+    """Values, then gradients. One seed gives both runs the same noise and dropout."""
+
+    def run(chosen: str, inputs: list[Tensor]) -> list[Tensor]:
+        torch.manual_seed(1)
+        out = op(*(x.requires_grad_() for x in inputs), backend=chosen)
+        outputs = [out] if isinstance(out, Tensor) else list(out)
+        upstream = [torch.randn(x.shape).bfloat16().to(x) for x in outputs]  # exact in each dtype
+        return [*outputs, *torch.autograd.grad(outputs, inputs, upstream)]
+
+    exact = run("reference", [x.detach().double() for x in leaves])
+    return run(backend, [x.detach() for x in leaves]), exact
+
+
+def _attention(
+    shape: tuple[int, int, int, int], backend: str, device: str, dtype: torch.dtype, *,
+    spread: float = 1e6, mask: str | None = None, block: int = 0, **options: Any,
+) -> Results:  # fmt: skip
+    torch.manual_seed(0)
+    batch, heads, n, _ = shape
+    positions = (torch.arange(n) + spread * torch.randn(3, n)).argsort().argsort().to(device)
+    if mask == "padding":
+        lengths = torch.linspace(n, 0, batch).view(batch, 1, 1, 1)
+        options["attn_mask"] = (torch.arange(n) < lengths).to(device)
+    elif mask == "pairs":
+        options["attn_mask"] = (torch.rand(batch, heads, n, n) < 0.7).to(device)
+    leaves = [torch.randn(shape).to(device, dtype) for _ in range(3)]
+    leaves.append(2 * torch.randn(heads, 9).to(device))
+    if block:
+        leaves.append(torch.zeros(3, block, block, device=device))
+
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, bias: Tensor, relaxed: Tensor | None = None, **chosen: Any
+    ) -> Any:
+        return permuted_attention(q, k, v, positions, bias, relaxed=relaxed, **options, **chosen)
+
+    return _against_float64(attend, backend, *leaves)
+
+
+def _sinkhorn(
+    op: Callable[..., Tensor], count: int, n: int, backend: str, device: str, dtype: torch.dtype, *,
+    forbidden: float = 0.0, ragged: bool = False, **options: Any,
+) -> Results:  # fmt: skip
+    torch.manual_seed(0)
+    scores = 2 * torch.randn(count, n, n)
+    scores[(torch.rand_like(scores) < forbidden) & ~torch.eye(n, dtype=torch.bool)] = -math.inf
+    if ragged:
+        options["sizes"] = torch.linspace(0, n, count).long().to(device)
+    return _against_float64(functools.partial(op, **options), backend, scores.to(device, dtype))
+
+
+def _assignment(
+    count: int, rows: int, columns: int, backend: str, device: str, dtype: torch.dtype
+) -> Results:
+    """Costs are a term for the row, one for the column, and a slack that is 0 on one matching.
+
+    Columns outside it have the highest term, so that it is the only best. All sums are exact.
+    """
+    torch.manual_seed(0)
+    best = torch.rand(count, columns).argsort()[:, :rows]
+    slack = torch.randint(1, 1000, (count, rows, columns)).scatter(2, best.unsqueeze(2), 0)
+    by_column = best.new_zeros(count, columns).scatter(1, best, -torch.randint_like(best, 2000))
+    cost = slack + torch.randint(2000, (count, rows, 1)) + by_column.unsqueeze(1)
+    cost = cost.to(device, dtype)
+    found = linear_assignment(cost, backend=backend)
+    rows_of = linear_assignment(-cost.mT, maximize=True, backend=backend)
+    wrong = (found.cpu() != best) | (rows_of.cpu().gather(1, best) != torch.arange(rows))
+    return [wrong], [torch.zeros_like(wrong)]
+
+
+def _case(
+    name: str, dtypes: tuple[torch.dtype, ...], results: Callable[..., Results],
+    *args: Any, **options: Any,
+) -> Case:  # fmt: skip
+    return Case(name, dtypes, functools.partial(results, *args, **options))
+
+
+_ALL = (FP32, BF16, FP16)
+CASES = {
+    "permuted_attention": [
+        _case("n=100, padding, variance", _ALL, _attention, (3, 2, 100, 32),
+              mask="padding", reduce="mean_var"),
+        _case("n=65, causal, dropout, relaxed", (FP32,), _attention, (2, 2, 65, 24),
+              is_causal=True, dropout_p=0.2, block=16),
+        _case("n=40, mask of pairs, every pass", (FP16,), _attention, (1, 2, 40, 16),
+              mask="pairs", reduce="none"),
+        _case("n=1040, local orders, variance", (FP32, BF16), _attention, (1, 1, 1040, 64),
+              spread=0.5, reduce="mean_var"),
+    ],
+    "sinkhorn": [
+        _case("n=7, sizes", (FP32,), _sinkhorn, sinkhorn, 9, 7, ragged=True),
+        _case("n=128, tau=0.1, forbidden pairs", (FP32,), _sinkhorn, sinkhorn, 2, 128,
+              tau=0.1, forbidden=0.3),
+        _case("n=200", (FP32,), _sinkhorn, sinkhorn, 2, 200, n_iters=5),
+    ],
+    "gumbel_sinkhorn": [
+        _case("n=64, 3 samples", _ALL, _sinkhorn, gumbel_sinkhorn, 2, 64, n_samples=3),
+        _case("n=64, 3 hard samples", (FP32, BF16), _sinkhorn, gumbel_sinkhorn, 2, 64,
+              n_samples=3, hard=True),
+        _case("n=300", (FP32,), _sinkhorn, gumbel_sinkhorn, 1, 300, n_iters=5),
+    ],
+    "linear_assignment": [
+        _case("9000 of 4 x 4", (FP32,), _assignment, 9000, 4, 4),
+        _case("70 x 70", (FP32, FP64), _assignment, 3, 70, 70),
+        _case("20 x 1600", (FP32,), _assignment, 2, 20, 1600),
+    ],
+}  # fmt: skip

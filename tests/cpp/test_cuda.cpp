@@ -1,0 +1,101 @@
+// The CUDA kernels on the CPU, for the sanitizers. Every buffer has its exact size.
+
+// With these limits, 33 to 64 columns take two warps, 65 take two columns a thread, 71 take the
+// workspace, and a block takes several items.
+#define BK_MOST_SHARED_BYTES (1024 + 32 * 70)
+#define BK_MOST_BLOCKS 2
+#define BK_MOST_THREADS 64
+#include "cuda/kernels.cu"
+
+namespace {
+
+using namespace bk;
+std::mt19937 generator;
+
+void require(bool condition, const char* what) {
+  if (condition) return;
+  std::fprintf(stderr, "FAILED: %s\n", what);
+  std::exit(1);
+}
+
+// No cycle of moves, among taken and free columns, may lower the cost (Floyd-Warshall).
+template <class T>
+void require_optimal(const T* cost, double sign, const int64_t* matched, int rows, int columns) {
+  std::vector<double> change(columns * columns);
+  std::vector<int> takers(columns);
+  for (int i = 0; i < rows; ++i) {
+    require(matched[i] >= 0 && matched[i] < columns && !takers[matched[i]]++, "a matching");
+    const T* row = cost + i * columns;
+    for (int j = 0; j < columns; ++j)
+      change[matched[i] * columns + j] = sign * (double{row[j]} - row[matched[i]]) + 1e-9;
+  }
+  double* d = change.data();
+  for (int via = 0; via < columns; ++via)
+    for (int a = 0; a < columns; ++a)
+      for (int b = 0; b < columns; ++b)
+        d[a * columns + b] = std::min(d[a * columns + b], d[a * columns + via] + d[via * columns + b]);
+  for (int j = 0; j < columns; ++j) require(d[j * columns + j] >= 0, "the best matching");
+}
+
+template <class T>
+std::vector<T> random_values(size_t count, unsigned levels) {
+  std::vector<T> values(count);
+  for (T& x : values) x = T(generator() % levels) / levels - T(0.5);
+  return values;
+}
+
+// Of five items, the second holds NaN, and the third has a row that is all forbidden.
+template <class T>
+void test_assignment(int rows, int columns, bool maximize, unsigned levels) {
+  const int items = 5, size = rows * columns;
+  std::vector<T> cost = random_values<T>(items * size, levels);
+  cost[2 * size - 1] = NAN;
+  std::fill_n(&cost[3 * size - columns], columns, maximize ? -INFINITY : INFINITY);
+  std::vector<int64_t> out(items * rows);
+  std::vector<char> workspace(cuda::workspace_bytes(items, columns));
+  const View view{cost.data(), sizeof(T) == 8 ? Dtype::f64 : Dtype::f32, {size, columns, 1}};
+  const cuda::Batch batch{items, rows, columns, workspace.data(), nullptr};
+  require(!cuda::solve(batch, view, maximize, out.data()), "a launch");
+  for (int i = rows; i < 3 * rows; ++i) require(out[i] == -1, "no matching");
+  for (int item : {0, 3, 4})
+    require_optimal(&cost[item * size], maximize ? -1 : 1, &out[item * rows], rows, columns);
+}
+
+// The scores are transposed. The noise's own values are checked from Python.
+void test_sampling(int n, int samples) {
+  const int size = n * n;
+  const int64_t key[] = {0x12345678, 0xfedcba98};
+  std::vector<float> scores = random_values<float>(size, 1000), out(samples * size), noisy(size);
+  std::vector<char> workspace(cuda::workspace_bytes(samples, n));
+  const View view{scores.data(), Dtype::f32, {size, 1, n}};
+  const cuda::Batch batch{samples, n, n, workspace.data(), nullptr};
+  require(!cuda::sample_hard(batch, view, 1, key, 0.5f, out.data()), "a launch");
+  for (int sample = 0; sample < samples; ++sample) {
+    std::vector<int64_t> matched(n, -1);
+    for (int i = 0; i < n; ++i)
+      for (int j = 0; j < n; ++j) {
+        uint32_t words[] = {uint32_t(j), uint32_t(i / 4), 0, uint32_t(sample)};
+        cuda::philox(words, key[0], key[1]);
+        noisy[i * n + j] = scores[j * n + i] + 0.5f * cuda::gumbel(words[i % 4]);
+        const float value = out[sample * size + i * n + j];
+        require(value == 0 || (value == 1 && matched[i] < 0), "a matrix of zeros and ones");
+        if (value == 1) matched[i] = j;
+      }
+    require_optimal(noisy.data(), -1, matched.data(), n, n);
+  }
+}
+
+}  // namespace
+
+int main() {
+  require(std::isfinite(cuda::gumbel(0)) && std::isfinite(cuda::gumbel(~0u)), "finite noise");
+  test_assignment<float>(1, 1, false, 1000);
+  test_assignment<float>(35, 35, false, 1000);
+  test_assignment<double>(34, 34, true, 3);
+  test_assignment<double>(20, 70, false, 1000);
+  test_assignment<float>(20, 71, true, 1000);
+  test_sampling(3, 3);
+  test_sampling(41, 4);
+  test_sampling(71, 1);
+  std::puts("passed");
+}

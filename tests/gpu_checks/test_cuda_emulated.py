@@ -1,0 +1,85 @@
+"""The CUDA backend from Python down, on CPU tensors: real wrappers and bindings, emulated GPU."""
+
+import contextlib
+import math
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+from bayes_kernels import _build, _cuda, linear_assignment
+from bayes_kernels._assignment import cuda
+from bayes_kernels._sinkhorn import reference
+from bayes_kernels._sinkhorn.problem import Problem
+from tests.backends import Target
+from tests.kernels.assignment import test_parity as parity
+from tests.kernels.sinkhorn import oracle
+from tests.kernels.sinkhorn.cases import assert_best_permutations
+
+EMULATOR = Path(__file__).parents[1] / "cpp" / "emulator"
+LIBRARY = _build.Library(
+    "emulated_cuda", ("cuda/bindings.cpp", str(EMULATOR / "kernels.cpp")), (str(EMULATOR), "cuda")
+)
+EMULATED = Target("cuda", "cpu")
+
+
+@pytest.fixture(autouse=True)
+def emulated(monkeypatch):
+    module = _build.load(LIBRARY)
+    monkeypatch.setattr(_cuda, "_load", lambda: module)
+    monkeypatch.setattr(cuda, "DEVICE", "cpu")
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=0))
+
+
+@parity.DTYPES
+@pytest.mark.parametrize("kind", parity.COSTS)
+def test_matchings_are_optimal(kind, dtype):
+    parity.test_no_exchange_improves_the_matching(EMULATED, kind, dtype)
+
+
+@pytest.mark.parametrize("kind", ["constant", "tied", "integer", "sparse"])
+@pytest.mark.parametrize("shape", [(9, 4, 4), (2, 37, 37), (2, 7, 70), (2, 19, 7), (1, 3, 1600)])
+def test_the_fallback_breaks_ties_alike(kind, shape):
+    cost = parity.COSTS[kind](shape).float()
+    ours, fallback = (
+        linear_assignment(cost, check=False, backend=name) for name in ("cuda", "cpu")
+    )
+    assert torch.equal(ours, fallback)
+
+
+@pytest.mark.parametrize(("maximize", "shape"), [(False, (4, 4)), (True, (9, 5))])
+@pytest.mark.parametrize("fault", ["nan", "-?inf", "infeasible"])
+def test_unsolvable_items(fault, maximize, shape):
+    parity.test_an_unsolvable_item_is_named_or_marked(EMULATED, fault, maximize, shape)
+
+
+def test_strides():
+    wide = torch.randn(3, 10, 12)
+    for cost in (wide.mT, wide[:, ::2, 1:], wide[..., ::2], wide[:1, :1].expand(2, 5, 12)):
+        assert torch.equal(parity.solve(EMULATED, cost), parity.solve(EMULATED, cost.contiguous()))
+
+
+def sample(scores, key, noise_scale):
+    out = scores.new_empty(3, *scores.shape)
+    _cuda.sample_hard(scores, key, noise_scale, out)
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("n", [1, 6, 37])
+def test_hard_samples_match_the_oracles_noise_and_the_fallback(n, dtype):
+    scores, key = torch.randn(n, n, 2).to(dtype).permute(2, 1, 0), torch.randint(2**32, (4,))[::2]
+    out = sample(scores, key, 0.7)
+    assert_best_permutations(out, scores + 0.7 * oracle.gumbel_noise(key.tolist(), out.shape))
+    noisy = reference.noisy_scores(Problem(scores, None, key, 3, 1.0, 1, 0.7, True))
+    assert torch.equal(out.float(), reference.matching(noisy, "cpu"))
+
+
+def test_hard_samples_without_noise_or_without_a_matching():
+    scores = torch.zeros(4, 5, 5)
+    scores[1, :2, 1:], scores[2, 3, 3], scores[3, 0, 1] = -math.inf, math.nan, math.inf
+    out = sample(scores, None, 0.0)
+    assert_best_permutations(out[:, :1], torch.zeros(3, 1, 5, 5))
+    assert out[:, 1:].isnan().all()
