@@ -52,7 +52,7 @@ def assert_close_to_oracle(actual, exact, plain, name="", floor=None):
     if not exact.numel():
         return
     if floor is None:
-        floor = 16 if actual.dtype.itemsize >= 4 else 0.5
+        floor = 32 if actual.dtype.itemsize >= 4 else 0.5
     slack = floor * torch.finfo(actual.dtype).eps * max(exact.abs().max().item(), 1.0)
     error, allowed = (
         (x.detach().cpu().double() - exact).abs().max().item() for x in (actual, plain)

@@ -3,8 +3,10 @@
 A suite is a module here with `cases(settings) -> Iterator[Case]`.
 """
 
-import importlib
+import importlib.util
+import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 from bayes_kernels._bench.case import Case, Settings
 
@@ -12,5 +14,7 @@ SUITES = ("attention", "memory", "sinkhorn", "assignment", "layer", "gpu")
 
 
 def all_cases(settings: Settings, suites: Iterable[str] = SUITES) -> list[Case]:
+    if importlib.util.find_spec("bayesian_transformer") is None:  # a checkout, not installed
+        sys.path.append(str(Path(__file__).resolve().parents[2] / "python"))
     modules = (importlib.import_module(f"{__name__}.{suite}") for suite in suites)
     return [case for module in modules for case in module.cases(settings)]

@@ -1,17 +1,26 @@
 """Attention averaged over token orders: the position bias, and where the orders come from."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from bayes_kernels import linear_assignment, permuted_attention
-from bayesian_transformer import _fixed_noise
+from bayes_kernels import gumbel_sinkhorn, linear_assignment, permuted_attention
+from bayesian_transformer import _distributed, _fixed_noise
 from bayesian_transformer._config import BayesianLayerConfig
 from bayesian_transformer._masks import Masks
 from bayesian_transformer.learned_permutations import LearnedPermutationGenerator
 
 _BIAS_PEAK = 6.0
+
+
+class Draw(NamedTuple):
+    """The orders of one step, as `permuted_attention` takes them."""
+
+    positions: Tensor
+    ranks: Tensor | None
+    relaxed: Tensor | None
 
 
 class PermutationAveraging(nn.Module):
@@ -27,10 +36,16 @@ class PermutationAveraging(nn.Module):
         self.generator = _local_generator(config) if config.use_learned_permutations else None
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, masks: Masks, reduce: str = "mean"
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        masks: Masks,
+        reduce: str = "mean",
+        draw: Draw | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """(B, H, n, d) inputs to the result of `permuted_attention`."""
-        positions, ranks, relaxed = self.draw(query.shape[2], masks.real)
+        positions, ranks, relaxed = self.draw(query.shape[2], masks.real) if draw is None else draw
         return permuted_attention(  # type: ignore[call-overload]
             query,
             key,
@@ -45,8 +60,20 @@ class PermutationAveraging(nn.Module):
             ranks=ranks,
         )
 
-    def draw(self, n: int, real: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The `positions`, `ranks` and `relaxed` of one step. The batch shares the draw."""
+    @torch.no_grad()
+    def mean_weights(self, query: Tensor, key: Tensor, masks: Masks, draw: Draw) -> Tensor:
+        """(B, H, n, n), before dropout: what the passes make of one-hot values, d at a time."""
+        n, d = query.shape[2:]
+        one_hot = torch.eye(n, n + d, dtype=query.dtype, device=query.device)
+        rest = (draw.positions, self.position_bias, masks.attention, 0.0, masks.causal)
+        parts = [
+            permuted_attention(query, key, one_hot[:, start : start + d].expand_as(query), *rest)
+            for start in range(0, max(n, 1), d)
+        ]
+        return torch.cat(parts, dim=3)[..., :n]
+
+    def draw(self, n: int, real: Tensor | None) -> Draw:
+        """The batch shares one draw."""
         index = torch.arange(n, device=self.eval_key.device)
         if self.generator is None:
             sort_keys, relaxed = self._jittered(index), None
@@ -59,30 +86,36 @@ class PermutationAveraging(nn.Module):
             1, rank_in_slot, index.expand_as(rank_in_slot)
         )
         if real is None:
-            return slot_of_rank, None, relaxed
+            return Draw(slot_of_rank, None, relaxed)
 
         # A shorter sample keeps the relative order of the ranks that it has. Padding goes last.
         seen, lengths = real.cumsum(1), real.sum(1, keepdim=True)
         closed_up = (rank_in_slot.unsqueeze(1) < lengths).cumsum(2) - 1
         of_real = closed_up.gather(2, slot_of_rank[:, (seen - 1).clamp(min=0)])
         positions = torch.where(real, of_real, lengths + index - seen)
-        return positions, torch.where(real, seen - 1, -1), relaxed
+        return Draw(positions, torch.where(real, seen - 1, -1), relaxed)
 
     def _jittered(self, ranks: Tensor) -> Tensor:
         shape, spread = (self.config.k_permutations, ranks.shape[0]), self.config.permutation_spread
-        if self.training:
+        key = _distributed.own_key(ranks.device) if self.training else self.eval_key
+        if key is None:
             noise = torch.randn(shape, dtype=torch.float64, device=ranks.device)
         else:
-            noise = _fixed_noise.normal(self.eval_key, *shape)
+            noise = _fixed_noise.normal(key, *shape)
         return noise if spread == math.inf else ranks + spread * noise
 
     def _block_slots(self, generator: LearnedPermutationGenerator) -> tuple[Tensor, Tensor | None]:
         """Each rank's slot within a block, (k, N), and the matrices that carry its gradient."""
+        logits = generator.logits
         if not self.training:
-            noise = _fixed_noise.gumbel(self.eval_key, *generator.logits.shape)
-            noisy = generator.logits.detach().float() + noise.float()
+            noisy = logits.detach().float() + _fixed_noise.gumbel(self.eval_key, *logits.shape)
             return linear_assignment(noisy, maximize=True, check=False), None
-        drawn = generator(1, hard=True)[:, 0]
+        key = _distributed.own_key(logits.device)
+        if key is None:
+            drawn = generator(1, hard=True)[:, 0]
+        else:
+            noisy = logits + _fixed_noise.gumbel(key, *logits.shape)
+            drawn = gumbel_sinkhorn(noisy, tau=generator.temperature, noise_scale=0, hard=True)[0]
         slots = drawn.argmax(2)
         return slots, drawn.gather(2, slots.unsqueeze(1).expand_as(drawn))  # P @ P.detach().mT
 

@@ -1,43 +1,82 @@
 """The computation of a Bayesian encoder layer, whatever interface it is given."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from bayesian_transformer import _distributed
 from bayesian_transformer._averaging import PermutationAveraging
 from bayesian_transformer._config import BayesianLayerConfig
 from bayesian_transformer._masks import Masks
 from bayesian_transformer._moments import pass_moments, token_mean
+from bayesian_transformer._pooling import token_peaks
 from bayesian_transformer._versioned import VersionedModule
 from bayesian_transformer.statistics_encoder_v2 import StatisticsEncoderV2
 
+_LARGEST_PADDING = 1e3
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """The choices of `nn.TransformerEncoderLayer` that a config does not hold."""
+
+    activation: Callable[[Tensor], Tensor] = nn.functional.relu
+    layer_norm_eps: float = 1e-5
+    batch_first: bool = True
+    norm_first: bool = False
+    bias: bool = True
+
+
+class Attended(NamedTuple):
+    """The attention's results, before `out_proj`."""
+
+    mean: Tensor  # (B, n, d), as is the variance
+    variance: Tensor | None
+    passes: Tensor | None  # (B, k, n, d)
+    weights: Tensor | None  # (B, H, n, n)
+
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: BayesianLayerConfig) -> None:
+    def __init__(self, config: BayesianLayerConfig, architecture: Architecture) -> None:
         super().__init__()
         self.num_heads = config.n_heads
-        self.in_proj = nn.Linear(config.d_model, 3 * config.d_model)
-        self.out_proj = nn.Linear(config.d_model, config.d_model)
+        self.batch_first = architecture.batch_first  # nn.TransformerEncoder reads it here
+        self.in_proj = nn.Linear(config.d_model, 3 * config.d_model, architecture.bias)
+        self.out_proj = nn.Linear(config.d_model, config.d_model, architecture.bias)
         self.averaging = PermutationAveraging(config)
         # As nn.MultiheadAttention starts.
         nn.init.xavier_uniform_(self.in_proj.weight)
-        nn.init.zeros_(self.in_proj.bias)
-        nn.init.zeros_(self.out_proj.bias)
+        if architecture.bias:
+            nn.init.zeros_(self.in_proj.bias)
+            nn.init.zeros_(self.out_proj.bias)
+
+    # An nn.TransformerEncoder that was built on PyTorch's layers still looks these up.
+    @property
+    def in_proj_weight(self) -> Tensor:
+        return self.in_proj.weight
+
+    @property
+    def in_proj_bias(self) -> Tensor | None:
+        return self.in_proj.bias
 
     def forward(
-        self, x: Tensor, masks: Masks, with_variance: bool, with_passes: bool
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Before `out_proj`: the mean and variance, (B, n, d), and the passes, (B, k, n, d)."""
+        self, x: Tensor, masks: Masks, with_variance: bool, with_passes: bool, with_weights: bool
+    ) -> Attended:
         projected = self.in_proj(x).unflatten(2, (3, self.num_heads, -1))
         query, key, value = (part.transpose(1, 2) for part in projected.unbind(2))
+        draw = self.averaging.draw(x.shape[1], masks.real)
+        weights = self.averaging.mean_weights(query, key, masks, draw) if with_weights else None
+        reduce = "none" if with_passes else "mean_var" if with_variance else "mean"
+        out = self.averaging(query, key, value, masks, reduce, draw)
         if with_passes:
-            passes = _merge_heads(self.averaging(query, key, value, masks, "none")).transpose(0, 1)
-            return *pass_moments(passes), passes
+            passes = _merge_heads(out).transpose(0, 1)
+            return Attended(*pass_moments(passes), passes, weights)
         if with_variance:
-            mean, variance = self.averaging(query, key, value, masks, "mean_var")
-            return _merge_heads(mean), _merge_heads(variance), None
-        return _merge_heads(self.averaging(query, key, value, masks)), None, None
+            return Attended(_merge_heads(out[0]), _merge_heads(out[1]), None, weights)
+        return Attended(_merge_heads(out), None, None, weights)
 
 
 def _merge_heads(x: Tensor) -> Tensor:
@@ -45,19 +84,24 @@ def _merge_heads(x: Tensor) -> Tensor:
 
 
 class BayesianBlock(VersionedModule):
-    """A post-norm encoder layer with ReLU, whose attention is the mean of k passes."""
+    """An encoder layer whose attention is the mean of k passes."""
 
-    def __init__(self, config: BayesianLayerConfig) -> None:
+    def __init__(self, config: BayesianLayerConfig, architecture: Architecture) -> None:
         super().__init__()
         assert config.d_ff is not None
         self.config = config
-        self.self_attn = SelfAttention(config)
-        self.linear1 = nn.Linear(config.d_model, config.d_ff)
-        self.linear2 = nn.Linear(config.d_ff, config.d_model)
-        self.norm1 = nn.LayerNorm(config.d_model)
-        self.norm2 = nn.LayerNorm(config.d_model)
+        self.norm_first = architecture.norm_first
+        self.activation = architecture.activation
+        bias, eps = architecture.bias, architecture.layer_norm_eps
+        self.self_attn = SelfAttention(config, architecture)
+        self.linear1 = nn.Linear(config.d_model, config.d_ff, bias)
+        self.linear2 = nn.Linear(config.d_ff, config.d_model, bias)
+        self.norm1 = nn.LayerNorm(config.d_model, eps, bias=bias)
+        self.norm2 = nn.LayerNorm(config.d_model, eps, bias=bias)
         self.dropout = nn.Dropout(config.dropout)
-        self.statistics = StatisticsEncoderV2(config.d_model, config.dropout)
+        self.statistics = StatisticsEncoderV2(
+            config.d_model, config.dropout, d_features=config.d_ff
+        )
 
     def anneal_temperature(self) -> None:
         """Call once an epoch. With sampled permutations it does nothing."""
@@ -68,8 +112,18 @@ class BayesianBlock(VersionedModule):
         """Scalars to add to the loss, usually with weight 0.05. They depend on parameters alone."""
         generator = self.self_attn.averaging.generator
         if generator is None:
-            return {"permutation_collapse": self.self_attn.averaging.position_bias.new_zeros(())}
+            return {"permutation_collapse": torch.zeros((), device=self.format_version.device)}
         return {"permutation_collapse": generator.get_regularization_loss()}
+
+    def _check_input(self, name: str, x: Tensor, dims: tuple[int, ...]) -> None:
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            got = f"has dtype {x.dtype}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
+            raise TypeError(f"{name} {got}; expected a floating tensor of embeddings")
+        if x.dim() not in dims or x.shape[-1] != self.config.d_model:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}; expected {' or '.join(map(str, dims))} "
+                f"dimensions, the last of size d_model = {self.config.d_model}"
+            )
 
     def _run(
         self,
@@ -78,35 +132,53 @@ class BayesianBlock(VersionedModule):
         uncertainty: bool = False,
         passes: bool = False,
         features: bool = False,
+        weights: bool = False,
     ) -> dict[str, Any]:
-        if masks.real is not None:  # whatever padding holds must reach no output or gradient
-            x = torch.where(masks.real.unsqueeze(2), x, 0)
-        mean, variance, each_pass = self.self_attn(x, masks, uncertainty, passes)
+        if masks.real is not None:
+            # Padding keeps ordinary values, as in PyTorch's layer, but none that could become NaN.
+            x = torch.where(masks.real.unsqueeze(2) | (x.abs() < _LARGEST_PADDING), x, 0)
+        if self.training:
+            x = _distributed.tie(x, self.statistics)
+        attention_input = self.norm1(x) if self.norm_first else x
+        attended = self.self_attn(attention_input, masks, uncertainty, passes, weights)
+        mean, variance, each_pass, mean_weights = attended
         # The mean goes first, so that its dropout does not depend on what else is asked for.
         hidden, activations = self._after_attention(x, mean)
         out: dict[str, Any] = {"hidden_states": hidden}
         if features:
             out["features"] = activations
         if passes:
-            out["passes"], activations = self._after_attention(x.unsqueeze(1), each_pass)
+            out["passes"], pass_activations = self._after_attention(x.unsqueeze(1), each_pass)
             if features:
-                out["pass_features"] = activations
+                out["pass_features"] = pass_activations
+        if weights:
+            out["attention_weights"] = mean_weights
         if uncertainty:
-            out.update(self._uncertainty(mean, variance, masks.real))
+            peaks = token_peaks(activations, masks.real)
+            out.update(self._uncertainty(mean, variance, peaks, masks.real))
         return out
 
     def _after_attention(self, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's output, and the feed-forward block's activations."""
-        x = self.norm1(x + self.dropout(self.self_attn.out_proj(attended)))
-        activations = self.linear1(x)
-        # In place saves a large allocation, but under autograd it would copy the view's gradient.
-        activations = activations.relu() if activations.requires_grad else activations.relu_()
-        return self.norm2(x + self.dropout(self.linear2(self.dropout(activations)))), activations
+        x = x + self.dropout(self.self_attn.out_proj(attended))
+        x = x if self.norm_first else self.norm1(x)
+        activations = self._activate(self.linear1(self.norm2(x) if self.norm_first else x))
+        x = x + self.dropout(self.linear2(self.dropout(activations)))
+        return x if self.norm_first else self.norm2(x), activations
 
-    def _uncertainty(self, mean: Tensor, variance: Tensor, real: Tensor | None) -> dict[str, Any]:
+    def _activate(self, x: Tensor) -> Tensor:
+        # In place saves a large allocation, but under autograd it would copy the view's gradient.
+        if self.activation is nn.functional.relu and not x.requires_grad:
+            return x.relu_()
+        return self.activation(x)
+
+    def _uncertainty(
+        self, mean: Tensor, variance: Tensor, peaks: Tensor, real: Tensor | None
+    ) -> dict[str, Any]:
         pooled_variance = token_mean(variance, real)
         epistemic = pooled_variance.mean(1)
-        aleatoric = self.statistics._encode(token_mean(mean, real), pooled_variance)["uncertainty"]
+        encoded = self.statistics._encode(token_mean(mean, real), pooled_variance, peaks)
+        aleatoric = encoded["uncertainty"]
         by_token = variance.mean(2)
         return {
             "epistemic_uncertainty": epistemic,

@@ -1,5 +1,9 @@
 """The noise that `eval()` uses. Saved keys rely on these exact values: never change them."""
 
+import contextlib
+import functools
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,4 +36,17 @@ def normal(key: Tensor, *sizes: int) -> Tensor:
 
 
 def gumbel(key: Tensor, *sizes: int) -> Tensor:
-    return -(-uniform(key, *sizes).log()).log()
+    """float32. On the CPU it is remembered, since it costs more than a small batch does."""
+    if key.is_cpu and not torch.compiler.is_compiling():
+        with contextlib.suppress(RuntimeError):  # torch.func may hide the key's value
+            return torch.from_numpy(_remembered_gumbel(int(key), sizes))
+    return _gumbel(key, sizes)
+
+
+def _gumbel(key: Tensor, sizes: tuple[int, ...]) -> Tensor:
+    return (-(-uniform(key, *sizes).log()).log()).float()
+
+
+@functools.lru_cache(maxsize=64)
+def _remembered_gumbel(key: int, sizes: tuple[int, ...]) -> np.ndarray:
+    return _gumbel(torch.tensor(key, device="cpu"), sizes).numpy()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bayesian_transformer._block import BayesianBlock
+from bayesian_transformer._block import Architecture, BayesianBlock
 from bayesian_transformer._config import to_config
 from bayesian_transformer._masks import read_mask
 
@@ -19,7 +19,7 @@ class BayesianExpectationTransformerLayer(BayesianBlock):
     """
 
     def __init__(self, config: Any) -> None:
-        super().__init__(to_config(config))
+        super().__init__(to_config(config), Architecture())
 
     def forward(
         self,
@@ -41,13 +41,7 @@ class BayesianExpectationTransformerLayer(BayesianBlock):
             return_features: adds the feed-forward activations, `features` (B, n, d_ff), and
                 `pass_features` if passes are returned.
         """
-        if not isinstance(x, Tensor) or not x.is_floating_point():
-            got = f"has dtype {x.dtype}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
-            raise TypeError(f"x {got}; expected a floating tensor of embeddings")
-        if x.dim() != 3 or x.shape[2] != self.config.d_model:
-            raise ValueError(
-                f"x has shape {tuple(x.shape)}; expected (B, n, {self.config.d_model})"
-            )
+        self._check_input("x", x, dims=(3,))
         detached = self.training and x.requires_grad and not torch.is_grad_enabled()
         if detached and not torch.compiler.is_compiling():
             warnings.warn(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bayes_kernels import gumbel_sinkhorn, sinkhorn
-from bayesian_transformer import _validate
+from bayesian_transformer import _distributed, _validate
 from bayesian_transformer._versioned import VersionedModule
 
 __all__ = ["LearnedPermutationGenerator"]
@@ -77,7 +77,7 @@ class LearnedPermutationGenerator(VersionedModule):
 
     def _overlap(self) -> Tensor:
         """Roughly, the share of tokens that two different passes put in the same slot."""
-        marginals = sinkhorn(self.logits.float())
+        marginals = sinkhorn(_distributed.whole(self.logits).float())
         pairs = self.k_permutations * (self.k_permutations - 1)
         shared = marginals.sum(0).square().sum() - marginals.square().sum()
         return shared / (max(pairs, 1) * self.n_positions)
@@ -95,7 +95,7 @@ class LearnedPermutationGenerator(VersionedModule):
 
         `diversity`: the share of tokens that two passes place differently (0 when k = 1).
         """
-        soft = sinkhorn(self.logits.float(), tau=self._temperature)
+        soft = sinkhorn(_distributed.whole(self.logits).float(), tau=self._temperature)
         return {
             "temperature": self._temperature,
             "hardness": soft.amax(-1).mean().clamp(max=1).item(),

@@ -44,7 +44,7 @@ class Case:
 
     def _make_mask(self):
         batch, heads, n = self.batch, self.heads, self.n
-        right = (torch.arange(n) < torch.randint(1, n + 1, (batch, 1))).view(batch, 1, 1, n)
+        right = (torch.arange(n) < torch.randint(1, max(n, 1) + 1, (batch, 1))).view(batch, 1, 1, n)
         holes = torch.rand(batch, 1, 1, n) < 0.6
         pairs = torch.rand(batch, heads, n, n) < 0.7
         return {

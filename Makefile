@@ -1,0 +1,46 @@
+# `make bench` and `make test` set up all that they need, in .venv.
+PYTHON ?= python3
+# Without a GPU, pip takes a CPU build of this version wherever it is offered one.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+COMMA := ,
+INSTALL := $(BIN)/python -m pip install --quiet
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0$$')
+
+.PHONY: bench test lint sanitize
+
+bench: .venv/.base
+	$(BIN)/python -m bayes_kernels build $(if $(HAS_GPU),|| true)
+	$(BIN)/python -m bayes_kernels bench $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The wide baseline has AVX-512's tile shapes, so that they are tested on any CPU.
+sanitize:
+	cmake -S . -B build/sanitize -DBK_SANITIZE=ON -DBK_WIDE_BASELINE=ON
+	cmake --build build/sanitize --parallel 2
+	cd build/sanitize && ctest --output-on-failure --parallel 2
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml setup.py | $(BIN)/python
+	@echo "Installing PyTorch and bayes-kernels into .venv"
+	$(INSTALL) "$(TORCH)"
+ifneq ($(HAS_GPU),)
+	@# A local version such as +cpu would win over the CUDA build; === matches the plain one alone.
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.version.cuda)" || \
+		$(INSTALL) "$(subst ==,===,$(TORCH))"
+endif
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: .venv/.base
+	$(INSTALL) --editable ".[dev,datasets,transformers,calibration,plot$(if $(filter Linux,$(shell uname)),$(COMMA)triton)]"
+	@touch $@

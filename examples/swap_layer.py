@@ -1,0 +1,39 @@
+"""Swaps the layers of an existing encoder, and gets uncertainty out of the stack.
+
+python examples/swap_layer.py
+"""
+
+import torch
+from torch import nn
+
+from bayesian_transformer import BayesianEncoderLayer, parameter_groups, record_uncertainty
+
+
+def main() -> tuple[float, torch.Tensor]:
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, num_layers=2).eval()
+    x = torch.randn(4, 48, 64)
+    before = encoder(x)
+
+    encoder.layers = nn.ModuleList(map(BayesianEncoderLayer.from_torch, encoder.layers))
+    change = (encoder(x) - before).abs().max().item()
+    print(f"largest change from the swap: {change:.1e}")
+
+    # The passes start equal. They come apart as the position bias learns, at a rate of its own.
+    optimizer = torch.optim.AdamW(parameter_groups(encoder.train(), lr=1e-3, bias_lr=0.1))
+    for _ in range(40):
+        batch = torch.randn(8, 48, 64)
+        optimizer.zero_grad()
+        nn.functional.mse_loss(encoder(batch), batch.roll(1, 1)).backward()
+        optimizer.step()
+
+    with torch.no_grad(), record_uncertainty(encoder.eval()) as records:
+        encoder(x)
+    spread = records[-1]["epistemic_uncertainty"]
+    print("spread of the last layer's passes, for each sample:", spread)
+    return change, spread
+
+
+if __name__ == "__main__":
+    main()

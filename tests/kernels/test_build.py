@@ -1,0 +1,169 @@
+"""The loader, on a library of a few lines that builds in a second."""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from bayes_kernels import _build, _native, permuted_attention
+from bayes_kernels._bench.measure import thread_count
+from tests import processes
+from tests.backends import Target
+from tests.kernels.attention.cases import Case
+
+SOURCE = """
+#include <Python.h>
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tiny", "ANSWER"};
+extern "C" __attribute__((visibility("default"))) PyObject* PyInit_bayes_kernels_tiny() {
+  return PyModule_Create(&definition);
+}
+"""
+TINY = _build.Library("tiny", ("tiny/unit.cpp",), ("tiny",))
+LOAD = f"""
+import pathlib, sys
+from bayes_kernels import _build
+_build.SOURCES = pathlib.Path(sys.argv[1])
+print("loaded", _build.load(_build.{TINY!r}).__doc__)
+"""
+ATTEND = """
+import torch, warnings
+from bayes_kernels import permuted_attention
+warnings.simplefilter("always")
+x = torch.ones(1, 1, 2, 4)
+args = x, x, x, torch.arange(2)[None], torch.zeros(1, 3)
+print([permuted_attention(*args).sum().item() for _ in range(2)])
+try:
+    permuted_attention(*args, backend="cpu")
+except RuntimeError:
+    print("refused by name")
+"""
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    folder = tmp_path / "source folder"
+    (folder / "common").mkdir(parents=True)
+    (folder / "tiny").mkdir()
+    (folder / "tiny/unit.cpp").write_text(SOURCE)
+    monkeypatch.setattr(_build, "SOURCES", folder)
+    monkeypatch.setenv("BAYES_KERNELS_CACHE", str(tmp_path / "cache folder"))
+    return folder
+
+
+def load_afresh():
+    return _build._load_once.__wrapped__(TINY)
+
+
+def test_after_a_killed_build_one_of_four_processes_builds(sources, tmp_path):
+    started, compiler = tmp_path / "started", tmp_path / "stuck-c++"
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in *unit.cpp*) echo $$ > {started}; exec sleep 600;; esac\nexec c++ "$@"\n'
+    )
+    compiler.chmod(0o755)
+    victim = processes.start("-c", LOAD, sources, CXX=compiler)
+    while victim.poll() is None and not (started.exists() and started.read_text()):
+        time.sleep(0.05)
+    victim.kill()
+    victim.wait()
+    os.kill(int(started.read_text()), signal.SIGKILL)
+
+    outputs = [
+        processes.finish(p) for p in [processes.start("-c", LOAD, sources) for _ in range(4)]
+    ]
+    assert all("loaded ANSWER" in output for output in outputs)
+    assert sum("compiling" in output for output in outputs) == 1
+    assert not list(_build.cache_folder().glob("*.build-*"))
+
+
+def test_builds_without_ninja_on_the_path_and_with_spaces_in_torchs(sources, tmp_path, monkeypatch):
+    pytest.importorskip("ninja")
+    from torch.utils import cpp_extension
+
+    (tmp_path / "torch lib").symlink_to(cpp_extension.TORCH_LIB_PATH)
+    monkeypatch.setattr(cpp_extension, "TORCH_LIB_PATH", str(tmp_path / "torch lib"))
+    (tools := tmp_path / "bin").mkdir()
+    for tool in ("c++", "as", "ld", "which"):
+        (tools / tool).symlink_to(shutil.which(tool))
+    monkeypatch.setenv("PATH", str(tools))
+    assert load_afresh().__doc__ == "ANSWER"
+    assert os.environ["PATH"] == str(tools)
+
+
+def test_the_cache_follows_the_source_and_torch_and_needs_no_compiler(sources, monkeypatch):
+    _build.cache_folder().mkdir()
+    _build.cached_path(TINY).write_bytes(b"damaged")
+    assert load_afresh().__doc__ == "ANSWER"
+    (sources / "tiny/unit.cpp").write_text(SOURCE.replace("ANSWER", "CHANGED"))
+    assert load_afresh().__doc__ == "CHANGED"
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert load_afresh().__doc__ == "CHANGED"
+    monkeypatch.setattr(torch, "__version__", "99.0")
+    assert "'no-such-compiler' was not found" in load_afresh()
+
+
+def test_a_compile_error_is_quoted(sources):
+    (sources / "tiny/unit.cpp").write_text("#error planted")
+    assert "error: #error planted" in load_afresh().replace(
+        "error: planted", "error: #error planted"
+    )
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cure"),
+    [
+        ("CXX", "no-such-compiler", "Install g++"),
+        ("BAYES_KERNELS_CACHE", Path(__file__) / "under a file", "Set BAYES_KERNELS_CACHE"),
+    ],
+    ids=["no compiler", "cache not writable"],
+)
+def test_one_warning_then_the_reference(tmp_path, variable, value, cure):
+    environment = {"BAYES_KERNELS_CACHE": tmp_path, variable: value}
+    output = processes.run("-c", ATTEND, **environment)
+    assert output.count(cure) == 1
+    assert "[8.0, 8.0]" in output
+    assert "refused by name" in output
+
+
+class Attending(torch.utils.data.Dataset):
+    def __init__(self, case):
+        self.args = case.query, case.key, case.value, case.positions, case.bias
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return permuted_attention(*self.args, backend="cpu")
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork")
+def test_a_forked_worker_does_not_hang():
+    data = Attending(Case())
+    with thread_count(2):
+        expected = data[0]
+        loader = torch.utils.data.DataLoader(
+            data,
+            batch_size=None,
+            num_workers=1,
+            timeout=300,
+            multiprocessing_context="fork",
+            worker_init_fn=lambda _: torch.set_num_threads(2),
+        )
+        assert torch.equal(next(iter(loader)), expected)
+
+
+def test_a_new_thread_honours_the_thread_count():
+    case, seen = Case(), []
+    with thread_count(3):
+        thread = threading.Thread(
+            target=lambda: seen.extend([_native.threads(), case.run(Target("cpu"))])
+        )
+        thread.start()
+        thread.join()
+    assert seen[0] == 3
+    torch.testing.assert_close(seen[1], case.run(Target("cpu")), atol=0, rtol=0)

@@ -1,0 +1,64 @@
+"""python -m bayes_kernels info | build | bench"""
+
+import json
+
+import pytest
+import torch
+
+from bayes_kernels.__main__ import main
+from bayes_kernels._attention import cpu
+from bayes_kernels._bench import attention
+from bayes_kernels._bench.case import Settings
+from tests import processes
+
+SMALL = ["bench", "--batch", "2", "--n", "20", "--seconds", "0", "--device", "cpu"]
+
+
+def test_info_names_the_choices(capsys, monkeypatch):
+    monkeypatch.setenv("BAYES_KERNELS_ISA", "baseline")
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert "instruction set: baseline" in output
+    assert "permuted_attention in float32 on cpu gets cpu" in output
+
+
+def test_build_fails_with_the_reason(tmp_path):
+    environment = {"CXX": "no-such-compiler", "BAYES_KERNELS_CACHE": tmp_path}
+    output = processes.run("-m", "bayes_kernels", "build", status=1, **environment)
+    assert "missing: the C++ compiler 'no-such-compiler' was not found" in output
+
+
+def test_bench_writes_a_table_and_json(capsys, tmp_path):
+    file = tmp_path / "results.json"
+    assert main([*SMALL, "--suite", "attention", "layer", "--json", str(file)]) == 0
+    report, output = json.loads(file.read_text()), capsys.readouterr().out
+    assert report["format_version"] == 1
+    assert report["machine"]["CPU"] in output
+    assert len(report["cases"]) == output.count("backend: cpu") >= 7
+    for case in report["cases"]:
+        assert case["parity_error"] < 1e-4
+        assert [row["our_time_ratio"] == 1 for row in case["timings"][:2]] == [True, False]
+
+
+def test_bench_does_not_time_a_wrong_kernel(capsys, monkeypatch):
+    monkeypatch.setattr(cpu, "forward", lambda p, out, var, saved: out.zero_().numel())
+    assert main([*SMALL, "--suite", "attention", "--json"]) == 1
+    cases = json.loads(capsys.readouterr().out)["cases"]
+    assert all("parity_failure" in case and "timings" not in case for case in cases)
+
+
+@pytest.mark.parametrize("way", attention.K_PASSES)
+@pytest.mark.parametrize("n", [5, 30])
+def test_the_baselines_compute_the_same_passes(way, n):
+    inputs = attention.inputs(Settings(), 2, n, local=False)
+    expected = attention.permuted_attention(*inputs, reduce="mean_var")
+    torch.testing.assert_close(tuple(attention._reduced(way, "mean_var")(*inputs)), expected)
+
+
+@pytest.mark.parametrize(
+    "flags", [["--n", "0"], ["--device", "tpu"], ["--seconds", "nan"], ["--json", "no/such/folder"]]
+)
+def test_bench_refuses_bad_flags_before_it_starts(capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        main([*SMALL, *flags])
+    assert f"error: {flags[0]} is" in capsys.readouterr().err

@@ -1,0 +1,68 @@
+"""Runs under torchrun, for test_distributed.py."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from bayesian_transformer import BayesianEncoderLayer, parameter_groups
+
+
+def same_on_both_ranks(x):
+    both = [torch.empty_like(x) for _ in range(2)]
+    dist.all_gather(both, x.contiguous())
+    return torch.equal(*both)
+
+
+def wrap(model, layers, engine):
+    if engine == "ddp":
+        return nn.parallel.DistributedDataParallel(model)
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def train(model, loss_of_batch):
+    optimizer = torch.optim.Adam(parameter_groups(model, lr=0.01))
+    data, losses = torch.Generator().manual_seed(dist.get_rank()), []
+    for _ in range(25):
+        optimizer.zero_grad()
+        loss = loss_of_batch(data)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert sum(losses[-5:]) < 0.8 * sum(losses[:5]), losses
+    for name, weight in model.state_dict().items():
+        whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
+        assert same_on_both_ranks(whole), name
+
+
+def check_encoder(engine, learned):
+    torch.manual_seed(0)  # on every rank, as most scripts do
+    options = {"use_learned_permutations": learned, "n_positions": 16, "permutation_spread": 1.0}
+    layer = BayesianEncoderLayer(16, 2, 32, 0.0, batch_first=True, **options)
+    encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    model, probe = wrap(encoder, encoder.layers, engine), torch.randn(2, 32, 16)
+
+    def loss_of_batch(data):
+        x = torch.randn(8, 32, 16, generator=data)
+        auxiliary = sum(
+            layer.get_auxiliary_losses()["permutation_collapse"] for layer in encoder.layers
+        )
+        return (model(x) - x.roll(1, 1)).square().mean() + 0.05 * auxiliary
+
+    train(model, loss_of_batch)
+    with torch.no_grad():
+        assert not same_on_both_ranks(model.train()(probe))
+        assert same_on_both_ranks(model.eval()(probe))
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for engine in ("ddp", "fsdp"):
+        for learned in (True, False):
+            check_encoder(engine, learned)
+        print(f"{engine} passed on rank {dist.get_rank()}", flush=True)
+    dist.destroy_process_group()
