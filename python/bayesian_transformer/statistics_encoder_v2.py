@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from bayesian_transformer import _validate
 from bayesian_transformer._masks import real_tokens
 from bayesian_transformer._moments import pass_moments, token_mean
+from bayesian_transformer._pooling import token_peaks
 from bayesian_transformer._versioned import VersionedModule
 
 __all__ = ["StatisticsEncoderV2"]
@@ -16,28 +17,36 @@ _VARIANCE_FLOOR = 1e-8  # keeps the square root's gradient finite where the pass
 class StatisticsEncoderV2(VersionedModule):
     """Encodes the mean and standard deviation over passes, pooled over real tokens.
 
-    The head is learned: its output means nothing until a loss has trained it.
+    The head is learned: its output means nothing until `uncertainty_loss` has trained it. The
+    moments alone say little about how hard a sample is, so with `d_features` it also reads
+    per-token features, max-pooled. A layer gives it the feed-forward block's.
     """
 
-    def __init__(self, d_model: int, dropout: float = 0.1) -> None:
+    def __init__(self, d_model: int, dropout: float = 0.1, *, d_features: int = 0) -> None:
         super().__init__()
         self.d_model = _validate.count("d_model", d_model)
+        self.from_moments = nn.Linear(2 * d_model, d_model)
         self.encoder = nn.Sequential(
-            nn.Linear(2 * d_model, d_model),
             nn.LayerNorm(d_model),
             nn.GELU(),
             nn.Dropout(_validate.number("dropout", dropout, 0, 1)),
         )
+        self.d_features = _validate.count("d_features", d_features, 0)
+        self.from_peaks = nn.Linear(d_features, d_model, bias=False) if d_features else None
         self.head = nn.Linear(d_model, 1)
         self.log_temperature = nn.Parameter(torch.zeros(1))
 
     def forward(
-        self, x_permuted: Tensor, return_detailed: bool = False, mask: Tensor | None = None
+        self,
+        x_permuted: Tensor,
+        return_detailed: bool = False,
+        mask: Tensor | None = None,
+        features: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """(B, k, n, d_model) passes, in the original token order, and a (B, n) padding mask.
 
         Gives `uncertainty` (B,) and `encoded_stats` (B, d_model); with `return_detailed`, also the
-        pooled `mean` and `std`, each (B, d_model).
+        pooled `mean` and `std`, each (B, d_model). `features` is (B, n, d_features).
         """
         if not isinstance(x_permuted, Tensor):
             raise TypeError(f"x_permuted is a {type(x_permuted).__name__}; expected a tensor")
@@ -46,18 +55,31 @@ class StatisticsEncoderV2(VersionedModule):
             raise ValueError(
                 f"x_permuted has shape {tuple(shape)}; expected (B, k, n, {self.d_model}), k >= 1"
             )
+        if features is not None and features.shape != (shape[0], shape[2], self.d_features):
+            raise ValueError(
+                f"features has shape {tuple(features.shape)}; expected (B, n, d_features) = "
+                f"{shape[0], shape[2], self.d_features}"
+            )
         real = None if mask is None else real_tokens(mask, shape[0], shape[2])
         if real is not None:
             x_permuted = torch.where(real[:, None, :, None], x_permuted, 0)
         mean, variance = pass_moments(x_permuted)
-        result = self._encode(token_mean(mean, real), token_mean(variance, real))
+        peaks = None if features is None else token_peaks(features, real)
+        result = self._encode(token_mean(mean, real), token_mean(variance, real), peaks)
         keys = result if return_detailed else ("uncertainty", "encoded_stats")
         return {key: result[key] for key in keys}
 
-    def _encode(self, mean: Tensor, variance: Tensor) -> dict[str, Tensor]:
-        """From moments that are already pooled, (B, d_model) each."""
+    def _encode(self, mean: Tensor, variance: Tensor, peaks: Tensor | None) -> dict[str, Tensor]:
+        """From pooled moments, (B, d_model) each, and pooled features, (B, d_features)."""
         std = (variance + _VARIANCE_FLOOR).sqrt()
-        encoded = self.encoder(torch.cat([mean, std], dim=1).to(self.log_temperature.dtype))
+        dtype = self.log_temperature.dtype
+        mixed = self.from_moments(torch.cat([mean, std], dim=1).to(dtype))
+        if peaks is not None and self.from_peaks is not None:
+            # Peaks share a large offset, with which the head learns next to nothing.
+            mixed = mixed + self.from_peaks(
+                nn.functional.layer_norm(peaks, peaks.shape[1:]).to(dtype)
+            )
+        encoded = self.encoder(mixed)
         score = self.head(encoded).squeeze(1) / self.log_temperature.exp()
         uncertainty = nn.functional.softplus(score.to(std.dtype))
         return {"uncertainty": uncertainty, "encoded_stats": encoded, "mean": mean, "std": std}

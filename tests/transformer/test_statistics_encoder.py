@@ -33,3 +33,15 @@ def test_every_parameter_has_a_finite_gradient_at_zero_variance():
 def test_wrong_shape_is_refused():
     with pytest.raises(ValueError, match=r"x_permuted has shape \(2, 7, 16\)"):
         StatisticsEncoderV2(16)(torch.randn(2, 7, 16))
+
+
+def test_features_count_through_their_peaks_over_real_tokens():
+    encoder, x = StatisticsEncoderV2(16, d_features=8).eval(), torch.randn(2, 5, 7, 16)
+    features, mask = torch.randn(2, 7, 8), (torch.arange(7) < 4).expand(2, 7)
+    peaks = features[:, :4].amax(1, keepdim=True).expand(2, 4, 8)
+    features[:, 4:] = math.nan
+    out = encoder(x, mask=mask, features=features)
+    torch.testing.assert_close(out, encoder(x[:, :, :4], features=peaks))
+    assert not torch.allclose(out["uncertainty"], encoder(x, mask=mask)["uncertainty"])
+    with pytest.raises(ValueError, match=r"features has shape \(2, 4, 8\)"):
+        encoder(x, features=peaks)
