@@ -1,0 +1,95 @@
+"""The classifier's configuration."""
+
+import dataclasses
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from bayesian_transformer import _validate
+from bayesian_transformer._config import BayesianLayerConfig
+
+FORMAT_VERSION = 1
+
+
+class BayesianTransformerConfig(PreTrainedConfig):
+    """The keys of `BayesianLayerConfig`, and those of the classifier: see docs/huggingface.md."""
+
+    model_type = "bayesian_transformer"
+    attribute_map = {  # noqa: RUF012
+        "hidden_size": "d_model",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    }
+
+    def __init__(
+        self,
+        *,
+        vocab_size: int = 30522,
+        pad_token_id: int | None = 0,
+        n_layers: int = 1,
+        d_model: int = 128,
+        n_heads: int = 4,
+        d_ff: int | None = None,
+        k_permutations: int = 5,
+        dropout: float = 0.1,
+        radius: int = 4,
+        permutation_spread: float = 0.4,
+        use_learned_permutations: bool = True,
+        n_positions: int = 64,
+        perm_temperature: float = 1.0,
+        embedding_scale: float = 8.0,
+        initializer_range: float = 0.03,
+        word_dropout: float = 0.1,
+        auxiliary_loss_weight: float = 0.05,
+        uncertainty_loss_weight: float = 0.05,
+        review_threshold: dict[str, float] | None = None,
+        format_version: int = FORMAT_VERSION,
+        **kwargs: Any,
+    ) -> None:
+        self.vocab_size = vocab_size
+        self.pad_token_id = pad_token_id
+        self.n_layers = n_layers
+        self.d_model = d_model
+        self.n_heads = n_heads
+        self.d_ff = d_ff
+        self.k_permutations = k_permutations
+        self.dropout = dropout
+        self.radius = radius
+        self.permutation_spread = permutation_spread
+        self.use_learned_permutations = use_learned_permutations
+        self.n_positions = n_positions
+        self.perm_temperature = perm_temperature
+        self.embedding_scale = embedding_scale
+        self.initializer_range = initializer_range
+        self.word_dropout = word_dropout
+        self.auxiliary_loss_weight = auxiliary_loss_weight
+        self.uncertainty_loss_weight = uncertainty_loss_weight
+        self.review_threshold = review_threshold
+        self.format_version = format_version
+        super().__init__(**kwargs)
+        self.d_ff = checked_layer_config(self).d_ff
+
+
+def checked_layer_config(config: BayesianTransformerConfig) -> BayesianLayerConfig:
+    """The layers' part. The model calls this too, since loaders change a config after making it."""
+    if _validate.count("format_version", config.format_version) > FORMAT_VERSION:
+        raise ValueError(
+            f"the saved classifier has format version {config.format_version}, but this release "
+            f"reads up to {FORMAT_VERSION}. Upgrade bayes-kernels."
+        )
+    if config.problem_type not in (None, "single_label_classification"):
+        raise ValueError(
+            f"problem_type is {config.problem_type!r}; expected 'single_label_classification'"
+        )
+    _validate.count("num_labels", config.num_labels, 2)
+    _validate.count("vocab_size", config.vocab_size)
+    _validate.count("n_layers", config.n_layers)
+    _validate.positive("embedding_scale", config.embedding_scale)
+    _validate.positive("initializer_range", config.initializer_range)
+    _validate.number("word_dropout", config.word_dropout, 0, 1)
+    _validate.number("auxiliary_loss_weight", config.auxiliary_loss_weight, 0)
+    _validate.number("uncertainty_loss_weight", config.uncertainty_loss_weight, 0)
+    keys = (field.name for field in dataclasses.fields(BayesianLayerConfig))
+    return BayesianLayerConfig(
+        **{key: getattr(config, key) for key in keys if hasattr(config, key)}
+    )
