@@ -61,8 +61,6 @@ def _settings(args: argparse.Namespace) -> Settings:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tqdm import tqdm
-
     settings = _settings(args)
     out = sys.stderr if args.json == "-" else sys.stdout
     machine = _info.machine(settings.device)
@@ -71,16 +69,14 @@ def run(args: argparse.Namespace) -> int:
         print(
             ", ".join(f"{k} {v}" for k, v in facts.items() if v is not None), file=out, flush=True
         )
-    results = []
-    progress = tqdm(all_cases(settings, args.suite), unit="case", leave=False, disable=None)
-    for case in progress:
-        progress.set_description(case.name)
+    cases, results = all_cases(settings, args.suite), []
+    for number, case in enumerate(cases, start=1):
+        print(f"\n[{number}/{len(cases)}] {case.name}", file=out, flush=True)
         try:
             results.append(run_case(case, settings.device, args.seconds))
         except ParityError as error:
             results.append({"name": case.name, "parity_failure": str(error)})
-        tqdm.write(f"\n[{len(results)}/{progress.total}] {_table(results[-1])}", file=out)
-        out.flush()
+        print(_table(results[-1]), file=out, flush=True)
     if args.json:
         report = {"format_version": FORMAT_VERSION, "machine": machine, "settings": described}
         _write(args.json, json.dumps(report | {"cases": results}, indent=1) + "\n")
@@ -112,10 +108,10 @@ def run_case(case: Case, device: str, seconds: float) -> dict[str, Any]:
 
 def _table(result: dict[str, Any]) -> str:
     if "parity_failure" in result:
-        return f"{result['name']}\n  PARITY FAILED, so not timed: {result['parity_failure']}"
+        return f"  PARITY FAILED, so not timed: {result['parity_failure']}"
     notes = {"backend": result["backend"], "parity error": f"{result['parity_error']:.1e}"}
     notes |= result["notes"]
-    lines = [result["name"], "  " + "; ".join(f"{name}: {x}" for name, x in notes.items())]
+    lines = ["  " + "; ".join(f"{name}: {x}" for name, x in notes.items())]
     for row in result["timings"]:
         peak = "n/a" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 1e6:.1f} MB"
         ratio = row["our_time_ratio"]

@@ -20,7 +20,7 @@ def own_key(device: torch.device) -> Tensor | None:
 
 
 def whole(parameter: Tensor) -> Tensor:
-    """A parameter outside `forward`, where FSDP keeps it sharded. Every rank must then call this."""
+    """Gathers a parameter that FSDP keeps sharded outside `forward`. Every rank must call this."""
     return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
 
 

@@ -23,6 +23,6 @@ def _refuse_newer(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
     version = state.get(f"{prefix}format_version")
     if version is not None and not version.is_meta and int(version) > FORMAT_VERSION:
         raise ValueError(
-            f"the saved {type(module).__name__} has format version {int(version)}, but this release "
-            f"reads up to {FORMAT_VERSION}. Upgrade bayes-kernels."
+            f"the saved {type(module).__name__} has format version {int(version)}, but this "
+            f"release reads up to {FORMAT_VERSION}. Upgrade bayes-kernels."
         )

@@ -71,7 +71,7 @@ class LearnedPermutationGenerator(VersionedModule):
         return drawn.transpose(0, 1)
 
     def anneal_temperature(self) -> None:
-        """Multiplies the temperature by exp(-anneal_rate), down to the minimum. Call once an epoch."""
+        """Multiplies the temperature by exp(-anneal_rate), down to the minimum."""
         floor = min(self.min_temperature, self._temperature)
         self.temperature = max(floor, self._temperature * math.exp(-self.anneal_rate))
 

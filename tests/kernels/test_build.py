@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import threading
@@ -63,7 +64,8 @@ def load_afresh():
 def test_after_a_killed_build_one_of_four_processes_builds(sources, tmp_path):
     started, compiler = tmp_path / "started", tmp_path / "stuck-c++"
     compiler.write_text(
-        f'#!/bin/sh\ncase "$*" in *unit.cpp*) echo $$ > {started}; exec sleep 600;; esac\nexec c++ "$@"\n'
+        f'#!/bin/sh\ncase "$*" in *unit.cpp*) echo $$ > {started}; exec sleep 600;; esac\n'
+        'exec c++ "$@"\n'
     )
     compiler.chmod(0o755)
     victim = processes.start("-c", LOAD, sources, CXX=compiler)
@@ -109,9 +111,7 @@ def test_the_cache_follows_the_source_and_torch_and_needs_no_compiler(sources, m
 
 def test_a_compile_error_is_quoted(sources):
     (sources / "tiny/unit.cpp").write_text("#error planted")
-    assert "error: #error planted" in load_afresh().replace(
-        "error: planted", "error: #error planted"
-    )
+    assert re.search(r"unit\.cpp:1.*planted", load_afresh())
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ class Case:
         return sum((x * w.to(x)).sum() for x, w in zip(outputs, weights, strict=True))
 
     def _results(self, outputs, leaves):
-        names = ["out", "var"][: len(outputs)] + ["query", "key", "value", "bias", "relaxed"]
+        names = [*["out", "var"][: len(outputs)], "query", "key", "value", "bias", "relaxed"]
         values = [*outputs, *torch.autograd.grad(self.weigh(outputs), leaves)]
         return {name: x.detach().cpu() for name, x in zip(names, values, strict=False)}
 
