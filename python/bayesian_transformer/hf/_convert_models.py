@@ -1,8 +1,6 @@
 """Converted models: the stock classes, with a position bias in every attention module."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from torch import Tensor, nn
 from bayesian_transformer import _validate
 from bayesian_transformer._averaging import PermutationAveraging
 from bayesian_transformer._decomposition import decompose_uncertainty
+from bayesian_transformer._lm_scoring import _evaluating
 from bayesian_transformer.calibration import TemperatureScaler
 from bayesian_transformer.hf._convert_attention import BRANCHED, branch
 from bayesian_transformer.hf._convert_config import (
@@ -106,17 +105,6 @@ class _Classifier(_Converted):
             "uncertainty": {name: value.float() for name, value in uncertainty.items()},
             "logits": logits.mean(1).float(),
         }
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 _FAMILIES = {
