@@ -56,7 +56,7 @@ def _gathered_tile(
     """Unbiased scores, pulls and statistics of any queries against any keys; -1 is no token."""
     up = select_upstream(upstream, x)
     terms = key_terms(x, j, C)
-    stats = as_column(load_stats(up, m, i, i >= 0))
+    stats = as_column(load_stats(up, m, i, i >= 0, C))
     dots = products(load_rows(x.query, i, i >= 0, C), load_rows(x.key, j, terms != -INF, C), C)
     scores = to_scores(x, dots, i[:, None], j[None, :], terms[None, :], False, C)
     grad = load_rows(in_pass(up.grad, m), i, i >= 0, C)

@@ -46,23 +46,24 @@ def attention_forward(
     x = select_head(inputs, s, head, C)
     start = tile * C.rows - C.shift
     i = start + tl.arange(0, C.rows)
-    real = within(i, s.n)
-    q = load_rows(x.query, i, real, C)
+    q = load_rows(x.query, i, within(i, s.n), C)
     keys = keys_for(x, start, C.rows, C)
     far = far_field(x, q, i, keys, C)
 
     mean, squares = tl.zeros_like(far.weighted), tl.zeros_like(far.weighted)
     for m in range(s.passes):
-        rows = afresh(start, m) + tl.arange(0, C.rows)
-        output, _top, _norm, direct = one_pass(x, far, q, rows, keys, m, C)
+        i = afresh(start, m) + tl.arange(0, C.rows)
+        output, _top, _norm, direct = one_pass(x, far, q, i, keys, m, C)
         if C.shared:
             tl.store(address(in_pass(in_head(flags, x.b, x.h), m), 0, tile), direct.to(tl.int32))
         if REDUCE == "none":
-            store_rows(in_pass(in_head(out, x.b, x.h), m), rows, within(rows, s.n), output, C)
+            store_rows(in_pass(in_head(out, x.b, x.h), m), i, within(i, s.n), output, C)
         else:  # Welford's update, which gives exactly zero where the passes agree
             deviation = output - mean
             mean += deviation * (1.0 / (m + 1))
             squares += deviation * deviation * (m / (m + 1))
+    i = afresh(start, s.passes) + tl.arange(0, C.rows)
+    real = within(i, s.n)
     if REDUCE != "none":
         store_rows(in_head(out, x.b, x.h), i, real, mean, C)
     if REDUCE == "mean_var":
@@ -81,8 +82,7 @@ def attention_statistics(
     up = select_upstream(upstream, x)
     start = tile * C.rows - C.shift
     i = start + tl.arange(0, C.rows)
-    real = within(i, s.n)
-    q = load_rows(x.query, i, real, C)
+    q = load_rows(x.query, i, within(i, s.n), C)
     keys = keys_for(x, start, C.rows, C)
     far = far_field(x, q, i, keys, C)
 
@@ -96,7 +96,7 @@ def attention_statistics(
             extra = 2 * deviation * load_rows(in_head(grad_var, x.b, x.h), i, real, C)
             grad = (grad.to(tl.float32) + extra).to(grad.dtype)
             store_rows(in_pass(up.grad, m), i, real, grad, C)
-        store_stats(up, m, i, real, Stats(top, norm, row_products(grad, output)))
+        store_stats(up, m, i, real, Stats(top, norm, row_products(grad, output)), C)
         if C.shared:
             tl.store(address(in_pass(up.direct, m), 0, tile), direct.to(tl.int32))
     if C.shared:
@@ -118,7 +118,7 @@ def _merge_far_fields(
     norm, delta = tl.zeros_like(top), tl.zeros_like(top)
     grad = tl.full((C.rows, C.padded_d), 0.0, tl.float32)
     for m in range(x.s.passes):
-        stats = load_stats(up, m, i, within(i, tl.where(took_direct(up, m, tile), 0, x.s.n)))
+        stats = load_stats(up, m, i, within(i, tl.where(took_direct(up, m, tile), 0, x.s.n)), C)
         factor = weights_of(top, stats, C)
         norm += factor
         delta += factor * stats.delta
@@ -126,6 +126,7 @@ def _merge_far_fields(
             grad += factor[:, None] * load_rows(in_pass(up.grad, m), i, real, C)
     counts = norm > NEGLIGIBLE
     average = tl.where(counts, 1.0 / norm, 0.0)
-    store_stats(up, x.s.passes, i, real, Stats(tl.where(counts, top, INF), norm, delta * average))
+    merged = Stats(tl.where(counts, top, INF), norm, delta * average)
+    store_stats(up, x.s.passes, i, real, merged, C)
     if REDUCE != "mean":
         store_rows(up.far_grad, i, real, grad * average[:, None], C)

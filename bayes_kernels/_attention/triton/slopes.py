@@ -41,19 +41,26 @@ def select_upstream(up: Upstream, x: Head) -> Upstream:
 
 
 @triton.jit
-def store_stats(up: Upstream, m: tl.tensor, i: tl.tensor, real: tl.tensor, stats: Stats) -> None:
-    for row in tl.static_range(3):
-        tl.store(address(in_pass(up.stats, m), row, i), stats[row], mask=real)
+def store_stats(
+    up: Upstream, m: tl.tensor, i: tl.tensor, real: tl.tensor, stats: Stats, C: tl.constexpr
+) -> None:
+    """Scores in base 2 are rounded anyway, so there `top` absorbs `norm`: one load less."""
+    table, top = in_pass(up.stats, m), stats.top
+    if C.unit == 1:
+        tl.store(address(table, 1, i), stats.norm, mask=real)
+    else:
+        top -= tl.log2(stats.norm)
+    tl.store(address(table, 0, i), top, mask=real)
+    tl.store(address(table, 2, i), stats.delta, mask=real)
 
 
 @triton.jit
-def load_stats(up: Upstream, m: tl.tensor, i: tl.tensor, real: tl.tensor) -> Stats:
-    table = in_pass(up.stats, m)
-    return Stats(
-        tl.load(address(table, 0, i), mask=real, other=INF),
-        tl.load(address(table, 1, i), mask=real, other=0.0),
-        tl.load(address(table, 2, i), mask=real, other=0.0),
-    )
+def load_stats(up: Upstream, m: tl.tensor, i: tl.tensor, real: tl.tensor, C: tl.constexpr) -> Stats:
+    table, norm = in_pass(up.stats, m), tl.full(i.shape, 1.0, tl.float32)
+    if C.unit == 1:
+        norm = tl.load(address(table, 1, i), mask=real, other=0.0)
+    top = tl.load(address(table, 0, i), mask=real, other=INF)
+    return Stats(top, norm, tl.load(address(table, 2, i), mask=real, other=0.0))
 
 
 @triton.jit
@@ -103,7 +110,7 @@ def stray_gradients(
     stray = terms != -INF
     scores, q, k = stray_scores(x, i, j, terms, C)
     grad, v = load_rows(in_pass(up.grad, m), i, stray, C), load_rows(x.value, j, stray, C)
-    stats, kept = load_stats(up, m, i, stray), kept_pairs(x, i, j, C)
+    stats, kept = load_stats(up, m, i, stray, C), kept_pairs(x, i, j, C)
     biased = scores + C.unit * bias_at(x, offset)
     change = weights_of(biased, stats, C) - weights_of(scores, stats, C)
     slopes = (change * pulls_of(x, row_products(grad, v), kept, stats, C))[:, None]

@@ -103,7 +103,7 @@ def _add_strays(
         change, decay = exp(biased - base, C) - exp(scores - base, C), exp(top - base, C)
         top, total = new_top, total * decay + change
         change = dropped(change, kept_pairs(x, i, j, C), C)
-        v = load_rows(x.value, j, terms != -INF, C).to(tl.float32)
+        v = load_rows(x.value, j, change != 0, C).to(tl.float32)  # once q and k have made room
         weighted = weighted * decay[:, None] + change[:, None] * v
     cancels = total < MIN_REMAINING * far.total * exp(far.top - _finite(top), C)
     return Softmax(top, total, weighted), any_of(cancels)

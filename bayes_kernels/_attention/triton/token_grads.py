@@ -75,7 +75,7 @@ def _sweep_keys(
     WIDTH: tl.constexpr = C.cols if FAR else C.step
     real = within(i, x.s.n)
     grad = load_rows(up.far_grad if FAR else in_pass(up.grad, m), i, real, C)
-    stats = as_column(load_stats(up, m, i, real))
+    stats = as_column(load_stats(up, m, i, real, C))
     slots = i if FAR else look_up(x, m, SLOT, i)
     for position in range(keys.first, keys.last - keys.gap, WIDTH):
         start = past_gap(keys, position)
@@ -161,7 +161,7 @@ def _sweep_queries(
         i = past_gap(queries, position) + tl.arange(0, C.step)
         real = within(i, x.s.n)
         q, grad = load_rows(x.query, i, real, C), load_rows(grads, i, real, C)
-        stats = as_row(load_stats(up, m, i, real))
+        stats = as_row(load_stats(up, m, i, real, C))
         scores = to_scores(x, products(k, q, C), i[None, :], j[:, None], terms[:, None], FAR, C)
         if not FAR:
             scores += bias_tile(x, slots[:, None] - look_up(x, m, SLOT, i)[None, :], C)
