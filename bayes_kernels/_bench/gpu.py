@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from bayes_kernels import gumbel_sinkhorn, linear_assignment, permuted_attention
 from bayes_kernels._bench import assignment, attention, sinkhorn
@@ -71,10 +70,11 @@ def _flex_passes(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, bias: Tenso
     """Reorders the tokens, so that a score's bias needs only its offset, and one small load."""
     from torch.nn.attention.flex_attention import flex_attention
 
-    table, reach = pad(bias, (1, 1)), bias.shape[1] // 2 + 1
+    radius = bias.shape[1] // 2
 
     def add_bias(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return score + table[h, (j - i).clamp(-reach, reach) + reach]
+        near = (j - i).clamp(-radius, radius)
+        return torch.where(near == j - i, score + bias[h, near + radius], score)
 
     passes = []
     for slots, order in zip(positions, positions.argsort(), strict=True):

@@ -31,9 +31,9 @@ void require_optimal(const T* cost, double sign, const int64_t* matched, int row
   }
   double* d = change.data();
   for (int via = 0; via < columns; ++via)
-    for (int a = 0; a < columns; ++a)
-      for (int b = 0; b < columns; ++b)
-        d[a * columns + b] = std::min(d[a * columns + b], d[a * columns + via] + d[via * columns + b]);
+    for (double* from = d; from < d + columns * columns; from += columns)
+      for (int to = 0; to < columns; ++to)
+        from[to] = std::min(from[to], from[via] + d[via * columns + to]);
   for (int j = 0; j < columns; ++j) require(d[j * columns + j] >= 0, "the best matching");
 }
 

@@ -12,7 +12,7 @@ N_ITERS = 20
 # Architecture, matrices, n, and whether it is the backward pass, which holds the forward one.
 CASES = [(90, 40, 64, False), (90, 40, 64, True), (90, 5, 512, True), (80, 40, 128, True)]
 if not triton.__version__.startswith("3.6"):  # each takes seconds, so the oldest gets fewer
-    CASES += [(90, 40, 128, True), (90, 40, 256, False), (90, 5, 512, False)]
+    CASES += [(90, 40, 128, True), (90, 40, 256, True), (90, 5, 512, False)]
     CASES += [(90, 65536, 4, False), (80, 40, 64, False), (80, 40, 64, True), (80, 5, 512, True)]
 
 

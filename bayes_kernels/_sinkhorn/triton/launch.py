@@ -15,7 +15,7 @@ ON_CHIP_UP_TO = 128
 ONE_LAUNCH_UP_TO = 256
 # Elements of a tile: the fewest on chip, where small matrices share one, and those of a panel.
 SMALLEST_TILE = 256
-PANEL = 8192
+PANEL = 4096
 # Every chunk reads every chunk's column sums, so chunks must be few and tall.
 MOST_CHUNKS = 32
 LEAST_HEIGHT = 32

@@ -102,7 +102,7 @@ inline void run_block(size_t shared_bytes) {
     getcontext(&threads[t].context);
     threads[t].context.uc_stack = {stacks[t], 0, kStackBytes};
     makecontext(&threads[t].context, [] { kernel(), wait_for(Wait::exit, 0, 0); }, 0);
-    // Otherwise ASan forgets the stack's red zones at every switch, which is slow as well.
+    // Given a stack, ASan would clear its red zones at every switch. Here it does so once.
     threads[t].context.uc_stack = {};
     ASAN_UNPOISON_MEMORY_REGION(stacks[t], kStackBytes);
   }
