@@ -10,7 +10,7 @@ namespace bk::BK_ISA {
 inline void shrink_if_huge(double* costs, int64_t count) {
   int64_t huge = 0;
   for (int64_t c = 0; c < count; ++c)
-    huge += (std::abs(costs[c]) > 0x1p960) & (std::abs(costs[c]) < kDoubleInf);
+    huge += std::abs(costs[c]) > 0x1p960 && std::abs(costs[c]) < kDoubleInf;
   if (huge)
     for (int64_t c = 0; c < count; ++c) costs[c] *= 0x1p-64;
 }
