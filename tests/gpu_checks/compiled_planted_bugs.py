@@ -43,7 +43,8 @@ def test_a_product_without_tensor_cores_shows():
 
 
 def test_spills_show():
-    assert launched(80, num_warps=2, maxnreg=64).spilled > 0
+    launch = launched(80, num_warps=2, maxnreg=64)
+    assert launch.spilled > 0 and launch.spills_in_inner_loops
 
 
 def test_too_much_shared_memory_fails():

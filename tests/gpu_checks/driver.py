@@ -37,6 +37,16 @@ class Launch:
         return int(re.search(r"STACK:(\d+)", _dump(self.cubin, "-res-usage"))[1])
 
     @property
+    def spills_in_inner_loops(self):
+        """Whether a loop that holds no other loop touches the stack."""
+        code = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,})\*/(.*);", self.sass)]
+        jumps = [(re.search(r"BRA\b.*0x(\w+)", text), at) for at, text in code]
+        loops = [(int(to[1], 16), at) for to, at in jumps if to and int(to[1], 16) < at]
+        inner = [(a, b) for a, b in loops if not any(a <= c and d < b for c, d in loops)]
+        spills = [at for at, text in code if re.search(r"\b(LDL|STL)\b", text)]
+        return any(a <= at <= b for a, b in inner for at in spills)
+
+    @property
     def tensor_cores(self):
         """The instructions in use: HGMMA (sm_90's asynchronous ones), HMMA, both or neither."""
         return set(re.findall(r"\b(HG?MMA)\b", self.sass))

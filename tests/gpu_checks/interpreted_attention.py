@@ -138,7 +138,10 @@ def test_any_strides_and_offsets_past_2_to_the_31():
     plain = case.run(TRITON)
     case.query, case.key = spread_out(case.query, 1), spread_out(case.key, 2)
     case.value, case.attn_mask = spread_out(case.value, 3), spread_out(case.attn_mask, 2)
-    case.bias, case.positions = case.bias.mT.contiguous().mT, case.positions.repeat(1, 1, 2)[..., :5]
+    case.bias, case.positions = (
+        case.bias.mT.contiguous().mT,
+        case.positions.repeat(1, 1, 2)[..., :5],
+    )
     torch.testing.assert_close(case.run(TRITON), plain, rtol=0, atol=0)
 
 
