@@ -8,6 +8,7 @@ An op's folder has `reference.py`, and a module for each fused backend that it l
 - `why_missing() -> str | None`: the cause and the cure if it cannot run here. It may build.
 """
 
+import functools
 import importlib
 import os
 import warnings
@@ -31,9 +32,15 @@ _warned: set[str] = set()
 
 def fused(op: str) -> tuple[str, ...]:
     """The op's fused backends, fastest first."""
-    return importlib.import_module(f"bayes_kernels.{OPS[op]}").BACKENDS
+    return _package(op).BACKENDS
 
 
+@functools.cache
+def _package(op: str) -> ModuleType:
+    return importlib.import_module(f"bayes_kernels.{OPS[op]}")
+
+
+@functools.cache
 def module(op: str, backend: str) -> ModuleType:
     return importlib.import_module(f"bayes_kernels.{OPS[op]}.{backend}")
 

@@ -1,5 +1,6 @@
 """Registers an op with torch.library, so that it works under autograd, torch.func and compile."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -38,9 +39,14 @@ def define_op(
     torch.library.register_autograd(qualified, backward, setup_context=setup_context)
     torch.library.register_vmap(qualified, vmap or _looped(op, fake))
 
+    def forward(*args: Any) -> Any:
+        return op(*args)
+
+    # Function.apply looks the signature up on every call, which is slow unless it is stored.
+    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
     # torch.func.grad rejects the formula that register_autograd installs, but takes this one.
     members = {
-        "forward": staticmethod(lambda *args: op(*args)),
+        "forward": staticmethod(forward),
         "setup_context": staticmethod(setup_context),
         "backward": staticmethod(backward),
         "generate_vmap_rule": True,
