@@ -25,6 +25,7 @@ from benchmarks.order_averaging import count
 
 HELD_OUT = 0.12
 MAX_ERROR_RATE = 0.05
+REPORT = "train_imdb.json"
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -46,6 +47,11 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--seed", type=int, default=0)
     add("--output", type=Path, default=Path(__file__).parent / "results", help="results' folder")
     add("--save", type=Path, help="a folder for the trained model and its tokenizer")
+    add(
+        "--only-shift",
+        metavar="FOLDER",
+        help="do not train: redo the results' shift figures with the model that --save put here",
+    )
     return parser.parse_args(argv)
 
 
@@ -91,6 +97,28 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         f"{Path(source).name}/{split}": load_texts(source, split, tokenizer, "--shift").ids
         for source, split in args.shift
     }
+    if args.only_shift:
+        model, report = reload(args)
+    else:
+        model, report = train_and_score(train, test, tokenizer, args)
+    shifts = {name: shift.figures(model, test.ids, ids, args.seed) for name, ids in outside.items()}
+    return report | {"shift": shifts}
+
+
+def reload(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    try:
+        report = json.loads((args.output / REPORT).read_text(encoding="utf-8"))
+        classifier = hf.BayesianTransformerForSequenceClassification
+        return classifier.from_pretrained(args.only_shift, local_files_only=True), report
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"--only-shift needs an earlier run's model and results: {error}"
+        ) from error
+
+
+def train_and_score(
+    train: Texts, test: Texts, tokenizer: Any, args: argparse.Namespace
+) -> tuple[Any, dict[str, Any]]:
     model, facts = fit(train, tokenizer, args)
     if args.save:
         model.save_pretrained(args.save)
@@ -98,7 +126,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     print(f"Scoring {len(test.ids):,} test rows", file=sys.stderr)
     out = model.predict(test.ids)
     scoring.plot(out, test.labels, args.output / "train_imdb")
-    return {
+    return model, {
         "format_version": 1,
         "data": Path(args.data).name,
         "settings": {k: vars(args)[k] for k in ("epochs", "train_length", "test_length", "seed")},
@@ -106,7 +134,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
         "training": facts,
         "test": scoring.figures(out, test.labels),
-        "shift": {k: shift.figures(model, test.ids, ids, args.seed) for k, ids in outside.items()},
     }
 
 
@@ -116,7 +143,7 @@ def main(argv: list[str] | None = None) -> None:
         report = run(args)
     except DataError as error:
         sys.exit(f"error: {error}")
-    write_json(args.output / "train_imdb.json", report)
+    write_json(args.output / REPORT, report)
     print(json.dumps(report, indent=1))
 
 

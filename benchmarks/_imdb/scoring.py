@@ -50,7 +50,6 @@ def _doubts(out: dict[str, Any]) -> dict[str, Tensor]:
         **out["uncertainty"],
         "top_probability": -out["probs"].amax(1),
         "layer_total": out["layer_uncertainty"],
-        "unfamiliarity": out["unfamiliarity"],
     }
 
 

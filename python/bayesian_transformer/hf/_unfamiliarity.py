@@ -16,7 +16,7 @@ class TokenCounts(VersionedModule):
     """How often training saw each token, and each pair of neighbours (hashed).
 
     A mean estimated from c examples has a posterior width of about 1 / sqrt(1 + c). A text's score
-    is the mean of that over its tokens, averaged with the same over its pairs.
+    is the mean of that over its tokens, averaged with the same over its inner pairs.
     """
 
     tokens: Tensor
@@ -39,7 +39,9 @@ class TokenCounts(VersionedModule):
     def forward(self, ids: Tensor, real: Tensor | None) -> Tensor:
         """(B, n) ids, padded on the right, to (B,) scores from 0 to 1."""
         of_tokens = _mean_width(self.tokens[ids], real)
-        of_pairs = _mean_width(self.pairs[_buckets(ids)], None if real is None else real[:, 1:])
+        # The outer pairs hold the tokenizer's markers: they tell only where the text was cut.
+        inner = self.pairs[_buckets(ids[:, 1:-1])]
+        of_pairs = _mean_width(inner, None if real is None else real[:, 3:])
         return (of_tokens + of_pairs) / 2
 
 

@@ -66,9 +66,9 @@ def test_unfamiliarity_is_the_mean_width_of_tokens_and_pairs():
     model = make_model()
     model.fit_unfamiliarity([[7, 8, 9]])
     model.fit_unfamiliarity([[5, 6, 5, 6], [5, 9, 9]], [[1, 1, 1, 1], [1, 0, 0]])
-    tokens, pairs = torch.tensor([3.0, 2, 0]), torch.tensor([2.0, 0])
+    tokens, pairs = torch.tensor([2.0, 3, 2, 0, 3]), torch.tensor([2.0, 0])
     expected = ((1 + tokens).rsqrt().mean() + (1 + pairs).rsqrt().mean()) / 2
-    torch.testing.assert_close(model.predict([[5, 6, 9]])["unfamiliarity"][0], expected)
+    torch.testing.assert_close(model.predict([[6, 5, 6, 9, 5]])["unfamiliarity"][0], expected)
 
 
 def test_foreign_words_are_unfamiliar(trained):

@@ -36,7 +36,8 @@ def test_train_imdb(tmp_path, arguments):
     data = write(tmp_path / "data/train.parquet", *make_rows(900, classes=2))
     write(tmp_path / "data/test.parquet", *make_rows(200, seed=1, classes=2))
     news = write(tmp_path / "news/test.parquet", [f"{x} w1 {x}" for x in FOREIGN], [0] * 10)
-    train_imdb.main([*arguments, "--data", data, "--shift", news, "test"])
+    arguments += ["--data", data, "--shift", news, "test"]
+    train_imdb.main([*arguments, "--save", str(tmp_path / "model")])
     report = json.loads((tmp_path / "out/train_imdb.json").read_text())
     assert report["format_version"] == 1
     assert (report["training"]["rows"], report["test"]["rows"]) == (792, 200)
@@ -44,6 +45,10 @@ def test_train_imdb(tmp_path, arguments):
     assert report["shift"]["news/test"]["auroc_against_windows"]["unfamiliarity"] == 1
     for name in ("reliability", "risk_coverage"):
         assert (tmp_path / f"out/train_imdb_{name}.png").read_bytes().startswith(b"\x89PNG")
+
+    (tmp_path / "out/train_imdb.json").write_text(json.dumps(report | {"shift": {}}))
+    train_imdb.main([*arguments, "--only-shift", str(tmp_path / "model")])
+    assert json.loads((tmp_path / "out/train_imdb.json").read_text()) == report
 
 
 def test_without_the_hub_it_says_to_pass_a_folder(arguments, monkeypatch):
