@@ -28,5 +28,5 @@ def contenders():
 def test_case(timed, case, contender):
     workload = prepared(case)
     if contender == "bayes-kernels":
-        assert workload.check() < 1e-4
+        workload.check()  # raises ParityError
     timed(case, workload.baselines.get(contender, workload.ours))

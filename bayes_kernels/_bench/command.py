@@ -69,7 +69,10 @@ def run(args: argparse.Namespace) -> int:
         print(
             ", ".join(f"{k} {v}" for k, v in facts.items() if v is not None), file=out, flush=True
         )
-    cases, results = all_cases(settings, args.suite), []
+    cases = all_cases(settings, args.suite)
+    results: list[dict[str, Any]] = []
+    report = {"format_version": FORMAT_VERSION, "machine": machine, "settings": described}
+    report["cases"] = results
     for number, case in enumerate(cases, start=1):
         print(f"\n[{number}/{len(cases)}] {case.name}", file=out, flush=True)
         try:
@@ -77,9 +80,10 @@ def run(args: argparse.Namespace) -> int:
         except ParityError as error:
             results.append({"name": case.name, "parity_failure": str(error)})
         print(_table(results[-1]), file=out, flush=True)
+        if args.json not in (None, "-"):  # after each case, so that an interrupted run keeps them
+            _write(args.json, report)
     if args.json:
-        report = {"format_version": FORMAT_VERSION, "machine": machine, "settings": described}
-        _write(args.json, json.dumps(report | {"cases": results}, indent=1) + "\n")
+        _write(args.json, report)
     return int(any("parity_failure" in result for result in results))
 
 
@@ -121,7 +125,8 @@ def _table(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _write(target: str, text: str) -> None:
+def _write(target: str, report: dict[str, Any]) -> None:
+    text = json.dumps(report, indent=1) + "\n"
     if target == "-":
         sys.stdout.write(text)
         return

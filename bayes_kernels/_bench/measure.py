@@ -13,6 +13,7 @@ import torch
 Work = Callable[[], object]
 _SAMPLE_SECONDS = 0.02
 _FEWEST_ROUNDS = 5
+_WARM_UP_CALLS = 5  # on a GPU: compilation, the caching allocator and the clocks
 
 
 @contextlib.contextmanager
@@ -31,19 +32,28 @@ def synchronize(device: str) -> None:
 
 
 def seconds_per_call(work: Work, device: str, calls: int = 1) -> float:
+    """By the wall clock, or between two CUDA events. Either includes the time to launch."""
+    if not device.startswith("cuda"):
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        return (time.perf_counter() - start) / calls
+    first, last = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    stream = torch.cuda.current_stream(device)
     synchronize(device)
-    start = time.perf_counter()
+    first.record(stream)
     for _ in range(calls):
         work()
-    synchronize(device)
-    return (time.perf_counter() - start) / calls
+    last.record(stream)
+    last.synchronize()
+    return first.elapsed_time(last) / 1e3 / calls
 
 
 def interleaved(works: Mapping[str, Work], device: str, seconds: float) -> dict[str, list[float]]:
     """Seconds a call, for each round. All take turns, so that they share the machine's noise."""
     calls = {}
     for name, work in works.items():
-        work()
+        seconds_per_call(work, device, _WARM_UP_CALLS if device.startswith("cuda") else 1)
         calls[name] = max(1, round(_SAMPLE_SECONDS / seconds_per_call(work, device)))
     times: dict[str, list[float]] = {name: [] for name in works}
     names, rounds, end = list(works), 0, time.perf_counter() + seconds

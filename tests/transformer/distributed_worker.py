@@ -1,5 +1,7 @@
 """Runs under torchrun, for test_distributed.py."""
 
+import importlib.util
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -59,10 +61,28 @@ def check_encoder(engine, learned):
         assert same_on_both_ranks(model.eval()(probe))
 
 
+def check_classifier(engine):
+    from bayesian_transformer import hf
+
+    torch.manual_seed(0)
+    config = hf.BayesianTransformerConfig(vocab_size=20, d_model=16, n_heads=2, n_layers=2)
+    classifier = hf.BayesianTransformerForSequenceClassification(config)
+    model = wrap(classifier, classifier.layers, engine)
+
+    def loss_of_batch(data):
+        labels = torch.randint(2, (8,), generator=data)
+        ids = torch.randint(10, (8, 12), generator=data) + 10 * labels[:, None]
+        return model(ids, labels=labels).loss
+
+    train(model, loss_of_batch)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     for engine in ("ddp", "fsdp"):
         for learned in (True, False):
             check_encoder(engine, learned)
+        if importlib.util.find_spec("transformers"):
+            check_classifier(engine)
         print(f"{engine} passed on rank {dist.get_rank()}", flush=True)
     dist.destroy_process_group()
