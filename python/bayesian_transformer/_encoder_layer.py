@@ -138,7 +138,7 @@ class BayesianEncoderLayer(BayesianBlock):
     ) -> Masks:
         (batch, n, _), heads = x.shape, self.config.n_heads
         if padding is not None:
-            shapes = [(batch, n) if batched else (n,)]
+            shapes: list[tuple[int, ...]] = [(batch, n) if batched else (n,)]
             padding = _additive("src_key_padding_mask", padding, shapes, x).reshape(batch, 1, 1, n)
         masks = read_mask(padding, x, heads)._replace(causal=causal)
         if pairs is None:
