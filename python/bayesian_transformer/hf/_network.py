@@ -149,7 +149,7 @@ class Network(PreTrainedModel):
         return torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
 
 
-def _new_parts(config: BayesianTransformerConfig) -> nn.ModuleDict:
+def _new_parts(config: Any) -> nn.ModuleDict:
     settings = checked_layer_config(config)
     earlier = [BayesianExpectationTransformerLayer(settings) for _ in range(config.n_layers - 1)]
     last = PoolingLayer(settings)

@@ -42,7 +42,7 @@ class TokenCounts(VersionedModule):
         # The outer pairs hold the tokenizer's markers: they tell only where the text was cut.
         inner = self.pairs[_buckets(ids[:, 1:-1])]
         of_pairs = _mean_width(inner, None if real is None else real[:, 3:])
-        return (of_tokens + of_pairs) / 2
+        return torch.where(of_pairs > 0, (of_tokens + of_pairs) / 2, of_tokens)  # 0 is no pair
 
 
 def _buckets(ids: Tensor) -> Tensor:
