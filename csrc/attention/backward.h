@@ -54,8 +54,9 @@ class Backward {
       formula_.compute();
       for (int64_t r = 0; r < head_.band; ++r) s_.grad_bias[r] += factors_[r] * s_.grad_factor[r];
 
-      gemm(tile.limit, width, tile.size, {s_.grad_scores, kTile, 1}, tile.queries, grad_keys_, true);
-      gemm(tile.size, width, tile.limit, {s_.grad_scores, 1, kTile}, head_.keys, grad_queries_);
+      const float* grad_scores = s_.grad_scores;
+      gemm(tile.limit, width, tile.size, {grad_scores, kTile, 1}, tile.queries, grad_keys_, true);
+      gemm(tile.size, width, tile.limit, {grad_scores, 1, kTile}, head_.keys, grad_queries_);
       scale_row(grad_queries_, p_.scale, grad_queries_, tile.size * width);
       for (int i = 0; i < tile.size; ++i)
         write(grads_.query, tile.tokens[i], grad_queries_ + i * width);

@@ -22,6 +22,7 @@ class Forward {
       int32_t tokens[kTile];
       std::iota(tokens, tokens + kTile, start);
       tile_.compute(tokens, p_.n - start);
+      prefetch(start, stride);
       passes_.compute();
       if (p_.reduce != Reduce::none) passes_.moments(mean_, variance_);
       for (int i = 0; i < tile_.size; ++i) write(i);
@@ -29,6 +30,17 @@ class Forward {
   }
 
  private:
+  // This tile's results, and the next one's queries.
+  BK_INLINE void prefetch(int64_t start, int64_t stride) const {
+    const View &out = outputs_.out, &var = outputs_.var;
+    const int64_t b = head_.b, h = head_.h;
+    for (int64_t token = start; token < start + tile_.size; ++token) {
+      head_.prefetch(out, out.at(0, b, h, token));
+      if (var) head_.prefetch(var, var.at(b, h, token));
+      head_.prefetch(p_.query, p_.query.at(b, h, std::min(token + stride * kTile, p_.n - 1)));
+    }
+  }
+
   void write(int i) {
     const View &out = outputs_.out, &var = outputs_.var;
     const int64_t b = head_.b, h = head_.h, token = tile_.tokens[i];
@@ -55,11 +67,16 @@ inline int64_t forward(const Problem& p, const Outputs& outputs, int threads) {
   // Heads are split only when there are too few to keep the threads busy: each part packs anew.
   const int64_t heads = p.batch * p.heads;
   const int64_t parts = std::min(ceil_div(8 * threads, heads), ceil_div(p.n, 4 * kTile));
-  std::vector<std::unique_ptr<Forward>> workers(team_size(threads, heads * parts));
+  // With many, a task is a few adjacent heads, whose rows are often adjacent in memory.
+  const int64_t run = std::clamp<int64_t>(heads / (16 * threads), 1, p.heads);
+  const int64_t tasks = ceil_div(heads, run) * parts;
+  std::vector<std::unique_ptr<Forward>> workers(team_size(threads, tasks));
   for (auto& worker : workers) worker.reset(new Forward(p, outputs));
-  parallel_for(heads * parts, threads, [&](int64_t task, int thread) {
+  parallel_for(tasks, threads, [&](int64_t task, int thread) {
     [[maybe_unused]] FlushSubnormals flush;
-    workers[thread]->run(task / parts, task % parts, parts);
+    const int64_t first = task / parts * run;
+    for (int64_t head = first; head < std::min(first + run, heads); ++head)
+      workers[thread]->run(head, task % parts, parts);
   });
   int64_t direct_rows = 0;
   for (const auto& worker : workers) direct_rows += worker->direct_rows();

@@ -46,6 +46,9 @@ struct Head {
     h = index % p.heads;
     find_keys();
     for (int64_t j = 0; j < count; ++j) {
+      const int64_t ahead = token_of[std::min(j + kRowsAhead, count - 1)];
+      prefetch(p.key, p.key.at(b, h, ahead));
+      prefetch(p.value, p.value.at(b, h, ahead));
       read(p.key, p.key.at(b, h, token_of[j]), 3, keys + j * width);
       read(p.value, p.value.at(b, h, token_of[j]), 3, values + j * width);
     }
@@ -82,7 +85,16 @@ struct Head {
     store_row(view, offset, view.stride[axis], p.d, row);
   }
 
+  // Starts fetching d numbers. Inlined, since GCC drops a call that only prefetches.
+  BK_INLINE void prefetch(const View& view, int64_t offset) const {
+    const int64_t bytes = view.dtype == Dtype::f32 ? 4 : 2;
+    const char* row = view.as<char>() + offset * bytes;
+    for (int64_t at = 0; at < p.d * bytes; at += 64) __builtin_prefetch(row + at);
+  }
+
  private:
+  // A layer's heads are interleaved, and the hardware does not foresee rows so far apart.
+  static constexpr int64_t kRowsAhead = 8;
   // Up to this bias, a weight that underflowed without it is negligible with it too.
   static constexpr float kLargestSplitBias = 30;
 

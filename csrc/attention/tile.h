@@ -86,7 +86,8 @@ struct Tile {
 
   void add_pair_mask() {
     for (int i = 0; i < size; ++i)
-      for (int64_t j = 0; j < limit; ++j) scores[j * kTile + i] += head.mask(tokens[i], head.token_of[j]);
+      for (int64_t j = 0; j < limit; ++j)
+        scores[j * kTile + i] += head.mask(tokens[i], head.token_of[j]);
   }
 
   void hide_future() {

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from bayesian_transformer import _distributed
 from bayesian_transformer._averaging import PermutationAveraging
 from bayesian_transformer._config import BayesianLayerConfig
+from bayesian_transformer._linear import widen
 from bayesian_transformer._masks import Masks
 from bayesian_transformer._moments import pass_moments, token_mean
 from bayesian_transformer._pooling import token_peaks
@@ -65,7 +66,7 @@ class SelfAttention(nn.Module):
     def forward(
         self, x: Tensor, masks: Masks, with_variance: bool, with_passes: bool, with_weights: bool
     ) -> Attended:
-        projected = self.in_proj(x).unflatten(2, (3, self.num_heads, -1))
+        projected = widen(self.in_proj, x).unflatten(2, (3, self.num_heads, -1))
         query, key, value = (part.transpose(1, 2) for part in projected.unbind(2))
         draw = self.averaging.draw(x.shape[1], masks.real)
         weights = self.averaging.mean_weights(query, key, masks, draw) if with_weights else None
@@ -162,7 +163,7 @@ class BayesianBlock(VersionedModule):
         """The layer's output, and the feed-forward block's activations."""
         x = x + self.dropout(self.self_attn.out_proj(attended))
         x = x if self.norm_first else self.norm1(x)
-        activations = self._activate(self.linear1(self.norm2(x) if self.norm_first else x))
+        activations = self._activate(widen(self.linear1, self.norm2(x) if self.norm_first else x))
         x = x + self.dropout(self.linear2(self.dropout(activations)))
         return x if self.norm_first else self.norm2(x), activations
 
