@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,9 @@ from bayesian_transformer._versioned import VersionedModule
 
 _FLAT = 1e4  # This many times the logits' range leaves every row uniform to 0.01%.
 _HALVINGS = 40
+_SHARP = 1e-8  # This share of the logits' range is below what fp32 logits resolve.
+_COARSE_POINTS, _FINE_POINTS, _ZOOMS = 57, 9, 9
+_CHANCE = "the logits predict the labels no better than chance", "scaled, they are near 0"
 
 
 class TemperatureScaler(VersionedModule):
@@ -58,7 +63,7 @@ def _best_temperature(logits: Tensor, labels: Tensor, limits: torch.finfo) -> fl
 
     low, high = limits.tiny, min(max(-_FLAT * logits.min().item(), 1.0), limits.max)
     if too_cold(high):
-        _warn("the logits predict the labels no better than chance", "scaled, they are near 0")
+        _warn(*_CHANCE)
         return high
     for _ in range(_HALVINGS):
         middle = math.sqrt(low) * math.sqrt(high)
@@ -66,5 +71,40 @@ def _best_temperature(logits: Tensor, labels: Tensor, limits: torch.finfo) -> fl
     return high
 
 
-def _warn(cause: str, effect: str) -> None:
-    warnings.warn(f"No temperature is best, since {cause}: {effect}.", stacklevel=4)
+def fit_to_passes(scaler: TemperatureScaler, passes: Tensor, labels: Any) -> None:
+    """Minimises the cross-entropy of the mean of the probabilities of `passes` (N, k, C)."""
+    passes = passes.cpu().double()
+    _, labels = checks.logits_and_labels(passes.mean(1), labels)
+    passes = passes - passes.amax(2, keepdim=True)
+    rows = torch.arange(len(labels))
+
+    def loss(temperature: float) -> float:
+        return -(passes / temperature).log_softmax(2)[rows, :, labels].logsumexp(1).mean().item()
+
+    best = _search_temperature(loss, -passes.min().item() or 1.0)
+    stored = scaler.temperature.new_tensor(best).item()
+    scaler.temperature.fill_(stored if loss(stored) < loss(1.0) else 1.0)
+
+
+def _search_temperature(loss: Callable[[float], float], scale: float) -> float:
+    """A mixture's loss can have several minima, so scan log T before closing in on the lowest."""
+
+    def scan(low: float, high: float, points: int) -> tuple[list[float], list[float]]:
+        grid = [low * (high / low) ** (i / (points - 1)) for i in range(points)]
+        return grid, [loss(temperature) for temperature in grid]
+
+    grid, losses = scan(_SHARP * scale, _FLAT * scale, _COARSE_POINTS)
+    if losses[0] <= min(losses) + 1e-12:
+        _warn("no row has every pass wrong", "the temperature is left at 1", stacklevel=5)
+        return 1.0
+    if losses[-1] == min(losses):
+        _warn(*_CHANCE, stacklevel=5)
+        return grid[-1]
+    for _ in range(_ZOOMS):
+        at = losses.index(min(losses))
+        grid, losses = scan(grid[max(at - 1, 0)], grid[min(at + 1, len(grid) - 1)], _FINE_POINTS)
+    return grid[losses.index(min(losses))]
+
+
+def _warn(cause: str, effect: str, stacklevel: int = 4) -> None:
+    warnings.warn(f"No temperature is best, since {cause}: {effect}.", stacklevel=stacklevel)

@@ -8,9 +8,10 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from bayesian_transformer import _validate
 from bayesian_transformer._calibration import checks
+from bayesian_transformer._calibration.temperature import fit_to_passes
 from bayesian_transformer._decomposition import decompose_uncertainty
 from bayesian_transformer._lm_scoring import _evaluating
-from bayesian_transformer.calibration import ReviewThreshold, TemperatureScaler, review_threshold
+from bayesian_transformer.calibration import ReviewThreshold, review_threshold
 from bayesian_transformer.hf._config import BayesianTransformerConfig
 from bayesian_transformer.hf._inputs import Rows, length_batches, unpadded
 from bayesian_transformer.hf._network import Network
@@ -24,6 +25,11 @@ class BayesianTransformerForSequenceClassification(Network):
     `predict` and the three methods that fit its parts take a tokenizer's output for any number of
     texts, padded or not: `model.predict(**tokenizer(texts))`. What they fit saves with the model.
     """
+
+    @property
+    def review_threshold(self) -> ReviewThreshold | None:
+        """What `fit_review_threshold` chose, if it still applies."""
+        return self.review.read()
 
     def predict(
         self,
@@ -49,8 +55,7 @@ class BayesianTransformerForSequenceClassification(Network):
         probs = self.calibrator(out["pass_logits"]).softmax(-1)
         out["probs"] = probs.mean(1)
         out["uncertainty"] = decompose_uncertainty(probs, dim=1)
-        if self.config.review_threshold is not None:
-            threshold = ReviewThreshold(**self.config.review_threshold)
+        if (threshold := self.review_threshold) is not None:
             out["needs_review"] = threshold.needs_review(out["uncertainty"]["total"])
         return out
 
@@ -60,13 +65,8 @@ class BayesianTransformerForSequenceClassification(Network):
         It forgets the review threshold, which was chosen for the old temperature.
         """
         passes = self.predict(input_ids, **inputs)["pass_logits"]
-        labels = checks.tensor("labels", labels)
-        # Averaging the passes' probabilities softens them, so fit that average too.
-        first = TemperatureScaler().fit(passes.mean(1), labels)
-        averaged = first(passes).log_softmax(-1).logsumexp(1)
-        temperature = first.temperature * TemperatureScaler().fit(averaged, labels).temperature
-        self.calibrator.temperature.copy_(temperature)
-        self.config.review_threshold = None
+        fit_to_passes(self.calibrator, passes, labels)
+        self.review.write(None)
         return self.calibrator.temperature.item()
 
     def fit_review_threshold(
@@ -88,7 +88,7 @@ class BayesianTransformerForSequenceClassification(Network):
         chosen = review_threshold(
             out["uncertainty"]["total"], errors, max_error_rate, confidence=confidence
         )
-        self.config.review_threshold = chosen._asdict()
+        self.review.write(chosen)
         return chosen
 
     def fit_unfamiliarity(

@@ -42,7 +42,6 @@ class BayesianTransformerConfig(PreTrainedConfig):
         word_dropout: float = 0.1,
         auxiliary_loss_weight: float = 0.05,
         uncertainty_loss_weight: float = 0.05,
-        review_threshold: dict[str, float] | None = None,
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
     ) -> None:
@@ -64,7 +63,6 @@ class BayesianTransformerConfig(PreTrainedConfig):
         self.word_dropout = word_dropout
         self.auxiliary_loss_weight = auxiliary_loss_weight
         self.uncertainty_loss_weight = uncertainty_loss_weight
-        self.review_threshold = review_threshold
         self.format_version = format_version
         super().__init__(**kwargs)
         self.d_ff = checked_layer_config(self).d_ff

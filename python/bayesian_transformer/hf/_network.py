@@ -16,6 +16,7 @@ from bayesian_transformer.calibration import TemperatureScaler
 from bayesian_transformer.hf._config import BayesianTransformerConfig, checked_layer_config
 from bayesian_transformer.hf._inputs import IGNORED_LABEL, check_ids, check_labels
 from bayesian_transformer.hf._parts import PoolingLayer, WordEmbeddings
+from bayesian_transformer.hf._review import StoredThreshold
 from bayesian_transformer.hf._unfamiliarity import TokenCounts
 
 # Far above the gradient of a rare word, whose embedding Adam would otherwise move at full speed.
@@ -41,6 +42,7 @@ class Network(PreTrainedModel):
     dropout: nn.Dropout
     classifier: nn.Linear
     calibrator: TemperatureScaler
+    review: StoredThreshold
     token_counts: TokenCounts
 
     def __init__(self, config: BayesianTransformerConfig) -> None:
@@ -65,7 +67,7 @@ class Network(PreTrainedModel):
         model.load_state_dict(state)  # Also runs the hooks that check format versions.
         if "classifier.weight" in absent:  # These were fitted to the old head.
             model.calibrator.temperature.fill_(1)
-            model.config.review_threshold = None
+            model.review.write(None)
         return (model, info) if output_loading_info else model
 
     def get_input_embeddings(self) -> nn.Module:
@@ -160,6 +162,7 @@ def _new_parts(config: Any) -> nn.ModuleDict:
             "dropout": nn.Dropout(settings.dropout),
             "classifier": nn.Linear(last.linear1.out_features, config.num_labels),
             "calibrator": TemperatureScaler(),
+            "review": StoredThreshold(),
             "token_counts": TokenCounts(config.vocab_size),
         }
     )

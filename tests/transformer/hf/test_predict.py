@@ -62,6 +62,44 @@ def test_calibration_undoes_overconfidence_and_forgets_the_threshold(trained):
     assert "needs_review" not in model.predict(**inputs)
 
 
+def test_the_threshold_follows_the_weights_and_not_the_config(trained):
+    model = copy.deepcopy(trained)
+    other = type(model)(model.config)
+    assert "needs_review" not in other.predict([[5]])
+    other.load_state_dict(model.state_dict())
+    assert other.bfloat16().review_threshold == model.review_threshold is not None
+    texts, labels = make_rows(90, seed=1)
+    other.float().calibrate(**make_tokenizer()(texts), labels=labels)
+    assert other.review_threshold is None and "needs_review" in model.predict([[5]])
+
+
+def calibrated_on(passes, labels):
+    model = make_model()
+    model.predict = lambda _: {"pass_logits": passes}
+    return model.calibrate([], labels=labels)
+
+
+@pytest.mark.parametrize("spread", [0.0, 2.0, 4.0])
+def test_calibration_minimises_the_loss_of_the_mean_probabilities(spread):
+    torch.manual_seed(0)
+    passes = 3 * torch.randn(1000, 1, 3) + spread * torch.randn(1000, 5, 3)
+    labels = passes.softmax(2).mean(1).multinomial(1)
+
+    def loss(temperature):
+        return -(passes.double() / temperature).softmax(2).mean(1).gather(1, labels).log().mean()
+
+    best = min(loss(step / 20) for step in range(4, 60))
+    assert loss(calibrated_on(passes, labels[:, 0])) <= best
+
+
+def test_calibration_warns_if_no_temperature_is_best():
+    passes = torch.tensor([[[2.0, 0, 1], [3, 1, 0]]])
+    with pytest.warns(UserWarning, match="left at 1"):
+        assert calibrated_on(passes, [0]) == 1
+    with pytest.warns(UserWarning, match="no better than chance"):
+        assert calibrated_on(passes, [1]) > 1000
+
+
 def test_unfamiliarity_is_the_mean_width_of_tokens_and_pairs():
     model = make_model()
     model.fit_unfamiliarity([[7, 8, 9]])

@@ -46,11 +46,11 @@ def test_every_tensor_and_the_annealed_temperature_come_back(trained, tmp_path):
     trained.save_pretrained(tmp_path)
     model = load(tmp_path)
     torch.testing.assert_close(model.state_dict(), trained.state_dict(), rtol=0, atol=0)
-    assert model.config.review_threshold == trained.config.review_threshold
     for loaded in (model, load(tmp_path, dtype=torch.bfloat16)):
+        assert loaded.review_threshold == trained.review_threshold is not None
         averaging = loaded.layers[0].self_attn.averaging
         assert averaging.generator.temperature == pytest.approx(math.exp(-0.06))
-        assert averaging.eval_key == trained.layers[0].self_attn.averaging.eval_key
+        assert torch.equal(averaging.eval_key, trained.layers[0].self_attn.averaging.eval_key)
 
 
 def test_a_threshold_that_flags_everything_comes_back(tmp_path):
@@ -73,7 +73,7 @@ def test_what_a_checkpoint_lacks_starts_afresh(tmp_path):
 def test_a_new_head_does_not_inherit_the_calibration(trained, tmp_path):
     trained.save_pretrained(tmp_path)
     model = load(tmp_path, num_labels=5, ignore_mismatched_sizes=True)
-    assert model.calibrator.temperature == 1 and model.config.review_threshold is None
+    assert model.calibrator.temperature == 1 and model.review_threshold is None
 
 
 def test_a_layer_from_a_newer_release_is_refused(tmp_path):
