@@ -3,11 +3,13 @@
 The tensors are on the meta device, so reading a value on the host would raise.
 """
 
+import collections
 import subprocess
 import sys
 
 import pytest
 import torch
+import triton
 
 from bayes_kernels._attention import fused
 from bayes_kernels._attention.problem import Problem
@@ -46,7 +48,7 @@ def launched(p, arch=90, backward=True):
     with stand_in(arch) as launches:
         out, var, saved = fused._forward(*p, "triton")
         if backward:
-            fused._backward(saved, out, var, *p, "triton")
+            fused._backward(saved, out, var if p.reduce == "mean_var" else None, *p, "triton")
     return launches
 
 
@@ -70,6 +72,50 @@ def test_benchmark_shapes(shape, arch):
 
 def test_a_training_step():
     assert_efficient(launched(problem(SHORT, training=True)), 90)
+
+
+def test_a_causal_mask_of_pairs_and_one_unreduced_pass():
+    """Triton makes k = 1 a constant, which the interpreter does not."""
+    mask = torch.empty(2, 1, 1100, 1100, dtype=torch.bool, device="meta")
+    p = problem((2, 2, 1100, 32), k=1)._replace(is_causal=True, mask=mask, reduce="none")
+    launches = launched(p)
+    assert [launch.name for launch in launches] == FORWARD + BACKWARD
+    assert all(TENSOR_CORES[90] in launch.tensor_cores for launch in launches[1:4])
+
+
+def variants(monkeypatch, lengths, training):
+    """How many times each kernel would be compiled. Nothing is."""
+    keys = collections.defaultdict(set)
+
+    def skip(*, key, fn, **_):
+        keys[fn.name].add(key)
+        return True
+
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", skip)
+    for n in lengths:
+        for batch in (1, 13, 32):
+            # No other test uses this card, so none of its kernels is cached.
+            launched(problem((batch, 4, n, 32), training=training), arch=86)
+    return [len(keys[name]) for name in FORWARD + BACKWARD]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "training", "counts"),
+    [
+        ([*range(2, 70), *range(70, 1024, 37), 1008], False, [2, 2, 2, 2, 1]),
+        ([*range(2, 70), *range(70, 1024, 37), 1008], True, [3, 2, 2, 2, 1]),
+        ([*range(1024, 5000, 101), 1040, 2000, 4096], False, [2, 3, 3, 3, 1]),
+        ([*range(1024, 5000, 101), 1040, 2000, 4096], True, [3, 2, 2, 2, 1]),
+    ],
+    ids=["short", "short-training", "long", "long-training"],
+)
+def test_varying_lengths_and_batches_compile_few_kernels(monkeypatch, lengths, training, counts):
+    assert variants(monkeypatch, lengths, training) == counts
+
+
+def test_planted_bug_rows_as_long_as_the_sequence(monkeypatch):
+    monkeypatch.setattr(layout, "aligned", lambda length: length)
+    assert max(variants(monkeypatch, range(2, 20), training=True)) > 3
 
 
 def test_launches_depend_on_neither_k_nor_the_batch():

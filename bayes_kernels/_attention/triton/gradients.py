@@ -9,23 +9,29 @@ from bayes_kernels._attention.triton.slopes import select_upstream
 from bayes_kernels._attention.triton.tiles import in_head, select_head, store_rows, within
 from bayes_kernels._attention.triton.token_grads import key_gradients, query_gradient
 
+_COUNTS = ["bias_parts", "bias_programs", "relaxed_parts", "relaxed_programs", "batch"]
 
-@triton.jit
+
+@triton.jit(do_not_specialize=_COUNTS)
 def attention_gradients(
     inputs: Inputs, s: Scalars, upstream: Upstream, weight: tl.tensor,
     grad_query: Strided, grad_key: Strided, grad_value: Strided,
-    bias: Parts, relaxed: Parts, by_rank: Strided, block: tl.tensor,
+    bias_ptr: tl.tensor, bias_parts: tl.tensor, bias_size: tl.tensor, bias_programs: tl.tensor,
+    relaxed_ptr: tl.tensor, relaxed_parts: tl.tensor, relaxed_size: tl.tensor,
+    relaxed_programs: tl.tensor, by_rank: Strided, block: tl.tensor, batch: tl.tensor,
     RELAXED: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """`weight` is that of a pass in the output: 1 / k, or 1 if the passes are not averaged."""
     # Triton 3.6 loses the constants of a nested argument inside a branch, unless it is rebuilt.
     inputs, upstream = Inputs(*inputs), Upstream(*upstream)
+    bias = Parts(bias_ptr, bias_parts, bias_size, bias_programs)
+    relaxed = Parts(relaxed_ptr, relaxed_parts, relaxed_size, relaxed_programs)
     program = tl.program_id(0)
     if program < relaxed.programs:
         if RELAXED:
-            relaxed_part(inputs, s, upstream, by_rank, block, relaxed, program, C)
+            relaxed_part(inputs, s, upstream, by_rank, block, relaxed, batch, program, C)
     elif program < relaxed.programs + bias.programs:
-        bias_part(inputs, s, upstream, bias, program - relaxed.programs, C)
+        bias_part(inputs, s, upstream, bias, batch, program - relaxed.programs, C)
     else:
         program -= relaxed.programs + bias.programs
         key_tiles, query_tiles = tl.cdiv(s.n, C.cols), tl.cdiv(s.n + C.shift, C.cols)

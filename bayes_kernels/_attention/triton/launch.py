@@ -32,12 +32,12 @@ def forward(p: Problem, out: Tensor, var: Tensor | None, saved: Tensor) -> Tenso
     config, tables = layout.configure(p), layout.unpack(p, saved)
     inputs, s = _inputs(p, tables, config), _scalars(p, config)
     _prepare(p, tables, inputs, config)
-    flags = _empty_flags(p, s) if config.shared else None
-    attention_forward[(s.batch * s.heads * s.tiles,)](
+    flags = _empty_flags(p, s, config) if config.shared else None
+    attention_forward[(len(p.query) * s.heads * _tiles(s, config),)](
         inputs, s, strided(out), _optional(var, p), _optional(tables.mean, p), _optional(flags, p),
         p.reduce, config, **_options(config.rows, config),
     )  # fmt: skip
-    return None if flags is None else flags.squeeze(3).permute(1, 2, 0, 3)
+    return None if flags is None else flags[:, :, :, 0, : _tiles(s, config)].permute(1, 2, 0, 3)
 
 
 def backward(
@@ -47,7 +47,7 @@ def backward(
     inputs, s = _inputs(p, tables, config), _scalars(p, config)
     reduce = "mean" if p.reduce == "mean_var" and grad_var is None else p.reduce
     upstream = _empty_upstream(p, s, grad_out, reduce, config)
-    attention_statistics[(s.batch * s.heads * s.tiles,)](
+    attention_statistics[(len(p.query) * s.heads * _tiles(s, config),)](
         inputs, s, strided(grad_out), _optional(grad_var, p), _optional(tables.mean, p), upstream,
         reduce, config, **_options(config.rows, config),
     )  # fmt: skip
@@ -56,15 +56,18 @@ def backward(
     block = 0 if p.relaxed is None else p.relaxed.shape[1]
     bias, relaxed = _bias_parts(p, s, config), _relaxed_parts(p, s, block, config)
     token_tiles = ceil_div(s.n, config.cols) + ceil_div(s.n + config.shift, config.cols)
-    attention_gradients[(relaxed.programs + bias.programs + s.batch * s.heads * token_tiles,)](
+    programs = relaxed.programs + bias.programs + len(p.query) * s.heads * token_tiles
+    attention_gradients[(programs,)](
         inputs, s, upstream, weight, *map(strided, grads[:3]),
-        bias, relaxed, _optional(tables.by_rank, p), block,
+        *bias, *relaxed, _optional(tables.by_rank, p), block, len(p.query),
         block > 0, config, **_options(config.cols, config),
     )  # fmt: skip
 
     columns = ceil_div(bias.size, SUM_TILE.value) + ceil_div(relaxed.size, SUM_TILE.value)
     grad_relaxed = grads.relaxed if block else grads.bias
-    sum_parts[(columns,)](bias, grads.bias, relaxed, grad_relaxed, weight, enable_fp_fusion=True)
+    sum_parts[(columns,)](
+        *bias[:3], grads.bias, *relaxed[:3], grad_relaxed, weight, enable_fp_fusion=True
+    )
 
 
 def _options(rows: int, config: Config) -> dict[str, Any]:
@@ -90,16 +93,14 @@ def _inputs(p: Problem, tables: Saved, config: Config) -> Inputs:
 
 
 def _scalars(p: Problem, config: Config) -> Scalars:
-    batch, heads, n, _ = p.query.shape
+    _, heads, n, _ = p.query.shape
     radius = p.bias.shape[1] // 2
     return Scalars(
-        batch=batch,
         heads=heads,
         n=n,
         passes=len(p.positions),
         radius=radius,
         margin=layout.margin(radius, config),
-        tiles=ceil_div(n + config.shift, config.rows),
         scale=p.scale,
         keep_from=dropout_threshold(p.dropout_p),
         keep_scale=dropout_scale(p.dropout_p),
@@ -123,8 +124,13 @@ def _prepare(p: Problem, tables: Saved, inputs: Inputs, config: Config) -> None:
     )  # fmt: skip
 
 
-def _empty_flags(p: Problem, s: Scalars) -> Tensor:
-    return p.bias.new_empty(s.passes, s.batch, s.heads, 1, s.tiles, dtype=torch.int32)
+def _tiles(s: Scalars, config: Config) -> int:
+    return ceil_div(s.n + config.shift, config.rows)
+
+
+def _empty_flags(p: Problem, s: Scalars, config: Config) -> Tensor:
+    row = layout.aligned(_tiles(s, config))
+    return p.bias.new_empty(s.passes, len(p.query), s.heads, 1, row, dtype=torch.int32)
 
 
 def _empty_upstream(
@@ -133,17 +139,18 @@ def _empty_upstream(
     """Under "mean" every pass has the output's gradient, and so has the far field."""
     grad = p.query.new_empty(s.passes, *p.query.shape) if reduce == "mean_var" else grad_out
     far_grad = p.query.new_empty(p.query.shape) if config.shared and reduce != "mean" else grad_out
+    stats = (s.passes + config.shared, len(p.query), s.heads, 3, layout.aligned(s.n))
     return Upstream(
-        stats=strided(p.bias.new_empty(s.passes + config.shared, s.batch, s.heads, 3, s.n)),
+        stats=strided(p.bias.new_empty(stats)),
         grad=strided(grad),
         far_grad=strided(far_grad),
-        direct=_optional(_empty_flags(p, s) if config.shared else None, p),
+        direct=_optional(_empty_flags(p, s, config) if config.shared else None, p),
     )
 
 
 def _bias_parts(p: Problem, s: Scalars, config: Config) -> Parts:
     tiles = s.heads * ceil_div(p.bias.shape[1], config.step)
-    items = s.batch * s.passes * ceil_div(s.n, config.step)
+    items = len(p.query) * s.passes * ceil_div(s.n, config.step)
     parts = min(items, ceil_div(SUMMING_PROGRAMS, tiles))
     return Parts(p.bias.new_empty(parts, p.bias.numel()), parts, p.bias.numel(), parts * tiles)
 
@@ -152,6 +159,6 @@ def _relaxed_parts(p: Problem, s: Scalars, block: int, config: Config) -> Parts:
     if not block:
         return Parts(p.bias, 0, 0, 0)
     tiles, size = s.passes * ceil_div(block, config.step) ** 2, s.passes * block * block
-    items = s.batch * s.heads * ceil_div(s.n, block)
+    items = len(p.query) * s.heads * ceil_div(s.n, block)
     parts = 2 * min(items, ceil_div(SUMMING_PROGRAMS, 2 * tiles))  # as a query, and as a key
     return Parts(p.bias.new_empty(parts, size), parts, size, parts * tiles)

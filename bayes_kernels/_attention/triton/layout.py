@@ -38,13 +38,16 @@ class Inputs(NamedTuple):
 
 
 class Scalars(NamedTuple):
-    batch: Any
+    """Triton compiles anew as an integer in a struct becomes 1, or a multiple of 16.
+
+    `do_not_specialize` does not reach in here, so nothing else that varies with B or n belongs.
+    """
+
     heads: Any
     n: Any
     passes: Any
     radius: Any
     margin: Any  # a query's window holds every key up to this many tokens away
-    tiles: Any  # of queries, for each head
     scale: Any
     keep_from: Any  # the dropout threshold
     keep_scale: Any
@@ -133,6 +136,11 @@ def margin(radius: int, config: Config) -> int:
     return config.shift + config.cols * max(ceil_div(wanted - config.shift, config.cols), 0)
 
 
+def aligned(length: int) -> int:
+    """The length of a table's row. Its strides then need no new kernel when B or n changes."""
+    return 16 * ceil_div(length, 16)
+
+
 def strided(x: Tensor) -> Strided:
     """Axes are matched from the right, and those of size 1 broadcast."""
     steps = [step if size > 1 else 0 for size, step in zip(x.shape, x.stride(), strict=True)]
@@ -149,12 +157,12 @@ class Saved(NamedTuple):
 
 
 def _saved_shapes(p: Problem) -> list[tuple[int, ...]]:
-    batch, _, n, _ = p.query.shape
+    batch, row = p.query.shape[0], aligned(p.query.shape[2])
     return [
         tuple(p.query.shape) if p.reduce == "mean_var" else (0,),
-        (0,) if p.mask is None else (*p.mask.shape[:2], 1, n),
-        (*p.positions.shape[:2], 1, 3, n),
-        (0,) if p.ranks is None else (batch, 1, 1, n),
+        (0,) if p.mask is None else (*p.mask.shape[:2], 1, row),
+        (*p.positions.shape[:2], 1, 3, row),
+        (0,) if p.ranks is None else (batch, 1, 1, row),
     ]
 
 

@@ -43,6 +43,8 @@ SUM_TILE = tl.constexpr(32)
 
 
 class Parts(NamedTuple):
+    """A launch takes these fields one by one, so that the counts can be left unspecialised."""
+
     ptr: Any  # (parts, size), contiguous
     parts: Any
     size: Any
@@ -66,8 +68,9 @@ def _gathered_tile(
 
 @triton.jit
 def bias_part(
-    inputs: Inputs, s: Scalars, up: Upstream, out: Parts, program: tl.tensor, C: tl.constexpr
-) -> None:
+    inputs: Inputs, s: Scalars, up: Upstream, out: Parts,
+    batch: tl.tensor, program: tl.tensor, C: tl.constexpr,
+) -> None:  # fmt: skip
     """One head and C.step offsets. In the order of slots, each offset is a diagonal of a tile."""
     width = 2 * s.radius + 1
     part, h = program % out.parts, program // out.parts % s.heads
@@ -77,7 +80,7 @@ def bias_part(
     bias = C.unit * bias_at(select_head(inputs, s, h, C), offsets)
     tiles = tl.cdiv(s.n, C.step)
     slopes = tl.full((C.step, 2 * C.step), 0.0, tl.float32)
-    for item in tl.range(part, s.batch * s.passes * tiles, out.parts, num_stages=1):
+    for item in tl.range(part, batch * s.passes * tiles, out.parts, num_stages=1):
         m, start = item // tiles % s.passes, item % tiles * C.step
         x = select_head(inputs, s, item // tiles // s.passes * s.heads + h, C)
         i = look_up(x, m, TOKEN, start + rows)
@@ -108,7 +111,7 @@ def _ranked(
 @triton.jit
 def relaxed_part(
     inputs: Inputs, s: Scalars, up: Upstream, by_rank: Strided, size: tl.tensor, out: Parts,
-    program: tl.tensor, C: tl.constexpr,
+    batch: tl.tensor, program: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of one pass: the slope for putting each `mover` in the slot of each `holder`.
 
@@ -121,7 +124,7 @@ def relaxed_part(
     rows = tile // tiles % tiles * C.step + tl.arange(0, C.step)
     cols = tile % tiles * C.step + tl.arange(0, C.step)
     total = tl.full((C.step, C.step), 0.0, tl.float32)
-    for item in range(part // 2, s.batch * s.heads * blocks, out.parts // 2):
+    for item in range(part // 2, batch * s.heads * blocks, out.parts // 2):
         x, block = select_head(inputs, s, item // blocks, C), item % blocks
         movers = _ranked(x, by_rank, block, size, rows)
         holders = _ranked(x, by_rank, block, size, cols)
@@ -152,10 +155,14 @@ def _sum_columns(source: Parts, target: tl.tensor, weight: tl.tensor, tile: tl.t
     tl.store(target + cols, weight * tl.sum(total, 0), mask=cols < source.size)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["bias_parts", "relaxed_parts"])
 def sum_parts(
-    bias: Parts, grad_bias: tl.tensor, relaxed: Parts, grad_relaxed: tl.tensor, weight: tl.tensor
-) -> None:
+    bias_ptr: tl.tensor, bias_parts: tl.tensor, bias_size: tl.tensor, grad_bias: tl.tensor,
+    relaxed_ptr: tl.tensor, relaxed_parts: tl.tensor, relaxed_size: tl.tensor,
+    grad_relaxed: tl.tensor, weight: tl.tensor,
+) -> None:  # fmt: skip
+    bias = Parts(bias_ptr, bias_parts, bias_size, 0)
+    relaxed = Parts(relaxed_ptr, relaxed_parts, relaxed_size, 0)
     bias_tiles = tl.cdiv(bias.size, SUM_TILE)
     if tl.program_id(0) < bias_tiles:
         _sum_columns(bias, grad_bias, weight, tl.program_id(0))

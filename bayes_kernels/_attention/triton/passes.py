@@ -25,16 +25,17 @@ from bayes_kernels._attention.triton.tiles import (
     store_rows,
     within,
 )
-from bayes_kernels._attention.triton.windows import keys_for
+from bayes_kernels._attention.triton.windows import keys_for, tile_count
 
 # Below this the far field's share of a row is nothing, and its reciprocal could overflow.
 NEGLIGIBLE = tl.constexpr(1e-30)
 
 
 @triton.jit
-def _own_tile(s: Scalars) -> tuple[tl.tensor, tl.tensor]:
+def _own_tile(s: Scalars, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The head and the tile. The last tiles start first: under a causal mask they take longest."""
-    return tl.program_id(0) // s.tiles, s.tiles - 1 - tl.program_id(0) % s.tiles
+    tiles = tile_count(s, C)
+    return tl.program_id(0) // tiles, tiles - 1 - tl.program_id(0) % tiles
 
 
 @triton.jit
@@ -42,7 +43,7 @@ def attention_forward(
     inputs: Inputs, s: Scalars, out: Strided, var: Strided, saved_mean: Strided, flags: Strided,
     REDUCE: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, tile = _own_tile(s)
+    head, tile = _own_tile(s, C)
     x = select_head(inputs, s, head, C)
     start = tile * C.rows - C.shift
     i = start + tl.arange(0, C.rows)
@@ -77,7 +78,7 @@ def attention_statistics(
     upstream: Upstream, REDUCE: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Runs the passes again to fill `upstream`, so that forward need not save k outputs."""
-    head, tile = _own_tile(s)
+    head, tile = _own_tile(s, C)
     x = select_head(inputs, s, head, C)
     up = select_upstream(upstream, x)
     start = tile * C.rows - C.shift

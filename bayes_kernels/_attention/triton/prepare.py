@@ -1,12 +1,13 @@
 """The small launch that fills the saved tables.
 
 Positions and ranks arrive unchecked. Whatever they hold, the tables hold only -1 and 0...n-1.
+Rows are filled to their aligned ends, so that the op returns no uninitialised memory.
 """
 
 import triton
 import triton.language as tl
 
-from bayes_kernels._attention.triton.layout import Strided
+from bayes_kernels._attention.triton.layout import Strided, aligned
 from bayes_kernels._attention.triton.tiles import (
     INF,
     REACH,
@@ -19,11 +20,11 @@ from bayes_kernels._attention.triton.tiles import (
     within,
 )
 
-CHUNK = tl.constexpr(2048)
+ALIGNMENT, CHUNK = tl.constexpr(aligned(1)), tl.constexpr(2048)
 MASK_ROWS, MASK_COLS = tl.constexpr(32), tl.constexpr(128)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["order_programs", "rank_programs"])
 def prepare_tables(
     positions: Strided, order: Strided, ranks: Strided, by_rank: Strided,
     mask: Strided, key_mask: Strided,
@@ -50,7 +51,12 @@ def prepare_tables(
             terms = tl.where(_seen(in_head(mask, b, h), j, n, CAUSAL), 0.0, -INF)
         else:
             terms = load_mask(in_head(mask, b, h), 0, j, j < n)
-        tl.store(address(in_head(key_mask, b, h), 0, j), terms, mask=j < n)
+        tl.store(address(in_head(key_mask, b, h), 0, j), terms, mask=_in_row(j, n))
+
+
+@triton.jit
+def _in_row(index: tl.tensor, n: tl.tensor) -> tl.tensor:
+    return index < tl.cdiv(n, ALIGNMENT) * ALIGNMENT
 
 
 @triton.jit
@@ -64,7 +70,7 @@ def _invert(places: Strided, table: Strided, ROW: tl.constexpr, n: tl.tensor) ->
     """Sets table[ROW, places[token]] = token, and the other entries to -1."""
     for start in range(0, n, CHUNK):
         tokens = start + tl.arange(0, CHUNK)
-        tl.store(address(table, ROW, tokens), -1, mask=tokens < n)
+        tl.store(address(table, ROW, tokens), -1, mask=_in_row(tokens, n))
     tl.debug_barrier()
     for start in range(0, n, CHUNK):
         tokens = start + tl.arange(0, CHUNK)
@@ -82,11 +88,11 @@ def _fill_order(positions: Strided, order: Strided, n: tl.tensor, radius: tl.ten
         slots = _load_places(positions, tokens, n)
         reach = tl.zeros((CHUNK,), tl.int32)
         for offset in range(-radius, radius + 1):
-            near = within(slots + offset, n)
+            near = within(slots + offset, n) & (tokens < n)
             others = tl.load(address(order, TOKEN, slots + offset), mask=near, other=-1)
             reach = tl.maximum(reach, tl.where(others >= 0, tl.abs(others - tokens), 0))
-        tl.store(address(order, SLOT, tokens), slots, mask=tokens < n)
-        tl.store(address(order, REACH, tokens), reach, mask=tokens < n)
+        tl.store(address(order, SLOT, tokens), slots, mask=_in_row(tokens, n))
+        tl.store(address(order, REACH, tokens), reach, mask=_in_row(tokens, n))
 
 
 @triton.jit

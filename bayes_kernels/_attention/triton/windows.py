@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from bayes_kernels._attention.triton.layout import Head, Strided
+from bayes_kernels._attention.triton.layout import Head, Scalars, Strided
 from bayes_kernels._attention.triton.tiles import (
     INF,
     REACH,
@@ -67,6 +67,12 @@ def hull(row: Strided, size: tl.tensor, ABSENT: tl.constexpr) -> tuple[tl.tensor
 
 
 @triton.jit
+def tile_count(s: Scalars, C: tl.constexpr) -> tl.tensor:
+    """Of queries, for each head."""
+    return tl.cdiv(s.n + C.shift, C.rows)
+
+
+@triton.jit
 def tile_of(i: tl.tensor, C: tl.constexpr) -> tl.tensor:
     return (i + C.shift) // C.rows
 
@@ -80,7 +86,7 @@ def window_of(x: Head, tile: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.
 @triton.jit
 def tiles_around(x: Head, j: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The range of the tiles of queries whose windows hold key j."""
-    last = tl.minimum(tile_of(j + x.s.margin, C) + 1, x.s.tiles)
+    last = tl.minimum(tile_of(j + x.s.margin, C) + 1, tile_count(x.s, C))
     return tile_of(tl.maximum(j - x.s.margin, 0), C), last
 
 
