@@ -38,7 +38,8 @@ def _against_float64(op: Callable[..., Any], backend: str, *leaves: Tensor) -> R
 
 def _attention(
     shape: tuple[int, int, int, int], backend: str, device: str, dtype: torch.dtype, *,
-    spread: float = 1e6, mask: str | None = None, block: int = 0, **options: Any,
+    spread: float = 1e6, mask: str | None = None, block: int = 0, cancels: bool = False,
+    **options: Any,
 ) -> Results:  # fmt: skip
     torch.manual_seed(0)
     batch, heads, n, _ = shape
@@ -50,6 +51,8 @@ def _attention(
         options["attn_mask"] = (torch.rand(batch, heads, n, n) < 0.7).to(device)
     leaves = [torch.randn(shape).to(device, dtype) for _ in range(3)]
     leaves.append(2 * torch.randn(heads, 9).to(device))
+    if cancels:
+        _plant_cancellation(leaves[0], leaves[1], positions[0], leaves[3])
     if block:
         leaves.append(torch.zeros(3, block, block, device=device))
 
@@ -59,6 +62,13 @@ def _attention(
         return permuted_attention(q, k, v, positions, bias, relaxed=relaxed, **options, **chosen)
 
     return _against_float64(attend, backend, *leaves)
+
+
+def _plant_cancellation(query: Tensor, key: Tensor, slots: Tensor, bias: Tensor) -> None:
+    """A few queries look only at the token in the next slot, which the bias then takes away."""
+    tokens = slots.argsort()
+    query[:, :, tokens[:-1:300]] = 4 * key[:, :, tokens[1::300]]
+    bias[:, bias.shape[1] // 2 + 1] = -30
 
 
 def _sinkhorn(
@@ -110,6 +120,12 @@ CASES = {
               mask="pairs", reduce="none"),
         _case("n=1040, local orders, variance", (FP32, BF16), _attention, (1, 1, 1040, 64),
               spread=0.5, reduce="mean_var"),
+        _case("n=1040, uniform orders that cancel", (FP32,), _attention, (1, 1, 1040, 64),
+              cancels=True, reduce="mean_var"),
+        _case("n=1030, uniform orders, padding", (BF16,), _attention, (3, 1, 1030, 16),
+              mask="padding"),
+        _case("n=1030, uniform, causal, dropout", (FP32,), _attention, (1, 1, 1030, 16),
+              is_causal=True, dropout_p=0.2),
     ],
     "sinkhorn": [
         _case("n=7, sizes", (FP32,), _sinkhorn, sinkhorn, 9, 7, ragged=True),

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from bayes_kernels import _backends, permuted_attention
-from bayes_kernels._attention import cpu
+from bayes_kernels._attention import cpu, triton
 from bayes_kernels._attention.problem import Problem
+from bayes_kernels._attention.triton import layout
 from bayes_kernels._bench.case import Case, Settings, Workload, parity_error
 from bayes_kernels._bench.measure import seconds_per_call
 
@@ -89,15 +90,24 @@ def _prepare(s: Settings, reduce: str, backward: bool, batch: int, n: int, local
         work.notes["fastest PyTorch passes"] = best
     if n <= _LONGEST_QUADRATIC and not backward and not local:
         work.baselines["reference op"] = lambda: run(ours("reference"))
-    if backend == "cpu":
-        work.notes["share of direct rows"] = round(_direct_share(*tensors), 4)
+    if backend != "reference":
+        work.notes["share of direct rows"] = round(_direct_share(backend, *tensors), 4)
     return work
 
 
-def _direct_share(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, bias: Tensor) -> float:
+def _direct_share(
+    backend: str, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, bias: Tensor
+) -> float:
     scale, slots = q.shape[3] ** -0.5, positions.unsqueeze(1)
     problem = Problem(q, k, v, bias, None, slots, None, None, None, 0.0, False, scale, "mean")
-    return cpu.forward(problem, torch.empty_like(q), None, cpu.empty_saved(problem))
+    if backend == "cpu":
+        return cpu.forward(problem, torch.empty_like(q), None, cpu.empty_saved(problem))
+    flags = triton.forward(problem, torch.empty_like(q), None, triton.empty_saved(problem))
+    if flags is None:
+        return 1.0
+    config = layout.configure(problem)  # the first and last tiles hold fewer rows
+    tile_of_row = (torch.arange(q.shape[2], device=q.device) + config.shift) // config.rows
+    return float(flags[..., tile_of_row].float().mean())
 
 
 def _plain(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, bias: Tensor) -> list[Tensor]:

@@ -26,13 +26,13 @@ def cases(settings: Settings) -> Iterator[Case]:
 
 
 def target_cases(device: str) -> Iterator[Case]:
-    short, long = (
+    short, *long = (
         Case(
             "attention forward with variance, bfloat16, B={} H={} n={} d={}".format(*shape)
             + f", {'local' if local else 'uniform'} orders",
             functools.partial(_attention, device, shape, local),
         )
-        for shape, local in ((SHORT, False), (LONG, True))
+        for shape, local in ((SHORT, False), (LONG, True), (LONG, False))
     )
     sampling = Case(
         "gumbel_sinkhorn forward and backward, float32, {} x n={}".format(*SINKHORN),
@@ -42,7 +42,7 @@ def target_cases(device: str) -> Iterator[Case]:
         "linear_assignment, float32, {} x n={}".format(*ASSIGNMENT),
         functools.partial(_assignment, device),
     )
-    yield from (short, long, sampling, matching)
+    yield from (short, *long, sampling, matching)
     for case in (short, sampling):  # these are so small that launching is most of their time
         yield Case(f"{case.name}, all in CUDA graphs", functools.partial(_in_graphs, case, device))
 
@@ -63,6 +63,8 @@ def _attention(device: str, shape: tuple[int, int, int, int], local: bool) -> Wo
     _offer(work, f"{s.passes} FlexAttention passes", lambda: compiled(_flex_passes))
     if shape == SHORT:  # the reference's memory is quadratic
         _offer(work, "compiled reference op", lambda: compiled(_reference_attention))
+    else:
+        work.baselines.pop("reference op", None)
     return work
 
 

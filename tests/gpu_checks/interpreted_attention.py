@@ -13,15 +13,11 @@ from triton.runtime.errors import InterpreterError
 
 from bayes_kernels._attention import triton as backend
 from bayes_kernels._attention.triton import launch, layout, prepare, softmax, tiles
+from bayes_kernels._bench.attention import _direct_share
 from tests.backends import Target
-from tests.kernels.attention.cases import Case
+from tests.gpu_checks.far_field import BF16, FP16, FarField, cancelling, small
 
 TRITON = Target("triton")
-BF16, FP16 = torch.bfloat16, torch.float16
-
-
-def small(**options):
-    return Case(**{"batch": 1, "heads": 1, "k": 2, "radius": 1} | options)
 
 
 @pytest.fixture(autouse=True)
@@ -31,20 +27,6 @@ def strict(monkeypatch):
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
-
-
-@pytest.fixture
-def direct(monkeypatch):
-    """Shares the far field at any length, and collects the flags that forward returns."""
-    monkeypatch.setattr(layout, "SHARE_FROM", 0)
-    monkeypatch.setattr(layout, "GATHER_COST", 0)
-    flags, forward = [], backend.forward
-    monkeypatch.setattr(backend, "forward", lambda *args: flags.append(forward(*args)))
-    return flags
-
-
-def swap(case, m, first, second):
-    case.positions[m, :, [first, second]] = case.positions[m, :, [second, first]]
 
 
 @pytest.mark.parametrize(
@@ -63,65 +45,12 @@ def test_short_sequences(options):
     small(**options).check(TRITON)
 
 
-def test_local_orders_never_take_the_direct_formula(direct):
-    case = small(dtype=BF16, n=192, spread=1.0, reduce="mean")
-    case.query = 2 * (case.key + case.key.roll(1, 2))
-    case.bias.fill_(-30)
-    case.check(TRITON)
-    assert not direct[0].any()
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"n": 96, "dropout": 0.2},
-        {"n": 100, "mask": "left", "causal": True, "reduce": "mean", "seed": 1},
-        {"n": 170, "dtype": FP16, "mask": "float_pairs", "reduce": "none"},
-    ],
-    ids=str,
-)
-def test_strays_are_gathered(direct, options):
-    case = small(**options)
-    case.bias = torch.tensor([[100.0 if case.causal else 3.0, 0.5, -0.5]])
-    case.check(TRITON)
-    assert not direct[0].any()
-
-
-def cancelling():
-    """In the second pass, query 5 looks only at key 70, which a bias of -inf takes away."""
-    case = small(n=75, spread=0.0)
-    swap(case, 1, 6, 70)
-    case.query[:, :, 5] = 8 * case.key[:, :, 70]
-    case.bias[0, 2] = -math.inf
-    return case
-
-
-def test_only_a_tile_that_would_cancel_takes_the_direct_formula(direct):
-    cancelling().check(TRITON)
-    assert direct[0].nonzero().tolist() == [[0, 0, 1, 0]]
-
-
-def test_a_wide_band_widens_the_window_and_is_not_gathered(direct, monkeypatch):
-    monkeypatch.setattr(layout, "GATHER_COST", 32)
-    case = small(n=130, radius=14, k=1, spread=0.0, reduce="mean")
-    swap(case, 0, 0, 129)
-    case.check(TRITON)
-    assert direct[0].flatten().tolist() == [1, 0, 0, 0, 1]
-
-
-def test_nan_in_padding_changes_nothing(direct):
-    case = small(n=50, k=1, mask="holes", block=16)
-    clean = case.run(TRITON)
-    padding = ~case.attn_mask[:, :, 0]
-    case.key[padding], case.value[padding] = math.nan, math.inf
-    case.attn_mask = case.attn_mask.repeat(1, 1, case.n, 1)
-    torch.testing.assert_close(case.run(TRITON), clean, rtol=0, atol=0)
-
-
-def test_a_sample_of_only_padding_gives_zeros(direct):
-    case = small(n=20, mask="right", block=8)
-    case.attn_mask[:], case.ranks[:] = False, -1
-    assert not any(x.any() for x in case.run(TRITON).values())
+def test_no_saved_entry_is_left_uninitialised(monkeypatch):
+    """Deterministic mode fills new memory with this value."""
+    tables, empty = [], backend.empty_saved
+    monkeypatch.setattr(backend, "empty_saved", lambda p: tables.append(empty(p)) or tables[-1])
+    small(n=5, k=1, mask="holes", block=8).run(TRITON)
+    assert (tables[0] != torch.iinfo(torch.int32).max).all()
 
 
 def spread_out(x, axis):
@@ -158,11 +87,6 @@ def test_bad_indices_are_refused_on_the_cpu():
         with_bad_indices().run(TRITON)
 
 
-def test_bad_indices_stay_in_bounds_where_nothing_checks_them(direct, monkeypatch):
-    monkeypatch.setattr(backend, "check_index_values", lambda *args: None)
-    assert with_bad_indices().run(TRITON)["out"].isfinite().all()
-
-
 def test_planted_bug_trusting_positions(monkeypatch):
     @triton.jit
     def unchecked(places, tokens, n):
@@ -174,7 +98,23 @@ def test_planted_bug_trusting_positions(monkeypatch):
         with_bad_indices().run(TRITON)
 
 
-def test_planted_bug_ignoring_cancellation(direct, monkeypatch):
-    monkeypatch.setattr(softmax, "MIN_REMAINING", tl.constexpr(-math.inf))
-    with pytest.raises(AssertionError, match="out: error"):
-        cancelling().check(TRITON)
+class TestFarField(FarField):
+    target = TRITON
+
+    def test_bad_indices_stay_in_bounds_where_nothing_checks_them(self, direct, monkeypatch):
+        monkeypatch.setattr(backend, "check_index_values", lambda *args: None)
+        assert with_bad_indices().run(TRITON)["out"].isfinite().all()
+
+    def test_the_benchmark_reports_the_share_of_direct_rows(self, monkeypatch):
+        case = cancelling(per_sample=False)
+        tensors = (case.query, case.key, case.value, case.positions, case.bias)
+        assert _direct_share("triton", *tensors) == 1
+        monkeypatch.setattr(layout, "SHARE_FROM", 0)
+        monkeypatch.setattr(layout, "GATHER_COST", 0)
+        # The first tile holds 16 of the 75 queries, and is direct in one pass of two.
+        assert _direct_share("triton", *tensors) == pytest.approx(16 / 150)
+
+    def test_planted_bug_ignoring_cancellation(self, direct, monkeypatch):
+        monkeypatch.setattr(softmax, "MIN_REMAINING", tl.constexpr(-math.inf))
+        with pytest.raises(AssertionError, match="out: error"):
+            cancelling().check(TRITON)

@@ -14,6 +14,7 @@ REFERENCES = {"reference op", "compiled reference op"}
 BASELINES = [
     PLAIN | REFERENCES,
     PLAIN,
+    PLAIN,
     REFERENCES | {"scaling vectors"},
     {"CPU kernel, with copies"},
     PLAIN | REFERENCES,
@@ -34,6 +35,7 @@ def test_each_case_runs_with_all_its_baselines(index, monkeypatch):
     monkeypatch.setattr(gpu, "graphed", lambda work, device: work)
     work = list(gpu.target_cases("cpu"))[index].prepare()
     assert BASELINES[index] <= set(work.baselines), work.notes
+    assert ("reference op" in work.baselines) == ("reference op" in BASELINES[index])
     assert work.check() < 4 * torch.finfo(torch.bfloat16).eps
     assert all(len(run()) for run in (work.ours, *work.baselines.values()))
 
