@@ -8,7 +8,7 @@ from torch import Tensor
 
 def solve(cost: Tensor, maximize: bool, out: Tensor) -> None:
     cost = cost.cpu() if cost.is_mps else cost  # which has no float64
-    cost = -cost.double() if maximize else cost.double()
+    cost = _levelled(-cost.double() if maximize else cost.double())
     count, rows, columns = cost.shape
     solvable = (cost > -math.inf).flatten(1).all(1)
     prices = cost.new_zeros(count, columns)
@@ -19,6 +19,17 @@ def solve(cost: Tensor, maximize: bool, out: Tensor) -> None:
         solvable &= end >= 0
         _flip_path(end, came_from, row_of, column_of)
     out.copy_(column_of.where(solvable.unsqueeze(1), -1))
+
+
+def _levelled(cost: Tensor) -> Tensor:
+    """Takes the first cost off each row that is within a factor of two of it, which is exact.
+
+    A row of huge, nearly equal costs, as padding makes, would round the other rows' away.
+    """
+    first = cost[..., :1]
+    gap = (cost - first).abs()
+    close = (gap < torch.minimum(first.abs(), cost.abs())) | (cost == math.inf)
+    return torch.where(close.all(-1, keepdim=True) & first.isfinite(), cost - first, cost)
 
 
 def _shortest_path(

@@ -24,6 +24,7 @@ class Solver {
 
   // False if the costs hold NaN or -inf, or no matching avoids +inf.
   bool solve() {
+    for (int64_t i = 0; i < rows_; ++i) level(row(i));
     if (!set_prices()) return false;
     for (int64_t j = 0; j < columns_; ++j) row_of_[j] = -1;
     for (int64_t j = 0; j < width_; ++j) rank_[j] = static_cast<double>(width_ + j);
@@ -39,6 +40,18 @@ class Solver {
     double offset;  // a path through the row reaches column j at cost - price + offset
     double distance;
   };
+
+  // A row of huge, nearly equal costs, as padding makes, would round the other rows' away. Costs
+  // within a factor of two of the first can lose it exactly, and the best matching is the same.
+  void level(T* costs) const {
+    const double first = costs[0];
+    for (int64_t j = 0; j < columns_; ++j) {
+      const double cost = costs[j], gap = std::abs(cost - first);
+      const bool close = gap < std::abs(first) && gap < std::abs(cost);
+      if (!close && (j == 0 || cost != kDoubleInf)) return;
+    }
+    for (int64_t j = 0; j < columns_; ++j) costs[j] -= static_cast<T>(first);
+  }
 
   // A square matrix starts from its column minima. Otherwise free columns must share one price.
   bool set_prices() {

@@ -10,7 +10,8 @@ typedef uint64_t WideVec __attribute__((vector_size(4 * kLanes)));
 // The low half of each 64-bit lane, times m.
 BK_INLINE WideVec multiply_low(WideVec x, uint32_t m) {
 #if defined(BK_AVX512)
-  return bit_cast<WideVec>(_mm512_maskz_mul_epu32(0xff, bit_cast<__m512i>(x), _mm512_set1_epi64(m)));
+  const __m512i factor = _mm512_set1_epi64(m);
+  return bit_cast<WideVec>(_mm512_maskz_mul_epu32(0xff, bit_cast<__m512i>(x), factor));
 #elif defined(BK_AVX2)
   return bit_cast<WideVec>(_mm256_mul_epu32(bit_cast<__m256i>(x), _mm256_set1_epi64x(m)));
 #else

@@ -133,7 +133,8 @@ BK_INLINE void exp_in_place(Vec (&x)[N]) {
   // Adding this rounds to an integer, and leaves the biased exponent in the low bits.
   constexpr float kRound = 12582912.f + 127.f;
   // A minimax fit of 2^f on [-1/2, 1/2], highest power first.
-  constexpr float kFit[] = {0.00132647273f, 0.00967151277f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.f};
+  constexpr float kFit[] = {0.00132647273f, 0.00967151277f, 0.0555073374f,
+                            0.240222421f, 0.693146978f, 1.f};
   Vec rounded[N], f[N];
   BK_UNROLL for (int i = 0; i < N; ++i) x[i] = max(splat(-88.f), x[i]);
   BK_UNROLL for (int i = 0; i < N; ++i) rounded[i] = x[i] * kLog2e + kRound;

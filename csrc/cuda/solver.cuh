@@ -10,7 +10,7 @@
 
 namespace bk::cuda {
 
-// Two doubles, three indices and a flag for each column; a multiple of 8, to keep doubles aligned.
+// Two doubles, three indices and two flags for each column; a multiple of 8, to keep doubles aligned.
 __host__ __device__ constexpr int64_t solver_bytes(int64_t columns) { return 32 * columns; }
 
 template <class T>
@@ -30,14 +30,19 @@ class Solver {
  public:
   // `boards` is 2 * kMostWarps of shared memory; `memory` is solver_bytes(columns) of any kind.
   __device__ Solver(Costs<T> cost, int32_t rows, int32_t columns, Candidate* boards, char* memory)
-      : cost_(cost), rows_(rows), columns_(columns), boards_(boards),
+      : given_(cost), rows_(rows), columns_(columns), boards_(boards),
         price_(reinterpret_cast<double*>(memory)), distance_(price_ + columns),
         came_from_(reinterpret_cast<int32_t*>(distance_ + columns)), row_of_(came_from_ + columns),
-        column_of_(row_of_ + columns), settled_(column_of_ + columns) {}
+        column_of_(row_of_ + columns),
+        settled_(reinterpret_cast<bool*>(column_of_ + columns)),
+        levelled_(settled_ + columns) {}
 
   // False if the costs hold NaN or -inf, or no matching avoids +inf. Every thread must call it,
   // and none reads a cost once any has returned.
   __device__ bool solve() {
+    __syncthreads();  // a row's costs may have been written by other threads
+    for (int32_t i = threadIdx.x; i < rows_; i += blockDim.x) levelled_[i] = is_level(i);
+    __syncthreads();
     if (__syncthreads_or(!set_prices())) return false;
     for (int32_t i = 0; i < rows_; ++i)
       if (!add_row(i)) return false;
@@ -50,13 +55,29 @@ class Solver {
   // In a rank, above the column. A free column wins a tie, so that tied costs stay quadratic.
   static constexpr uint32_t kFree = 1u << 31;
 
+  // Whether the row's costs can all lose the first exactly: see `level` in assignment/solver.h.
+  __device__ bool is_level(int32_t i) const {
+    const double first = given_(i, 0);
+#pragma unroll 1
+    for (int32_t j = 0; j < columns_; ++j) {
+      const double cost = given_(i, j), gap = fabs(cost - first);
+      const bool close = gap < fabs(first) && gap < fabs(cost);
+      if (!close && (j == 0 || cost != INFINITY)) return false;
+    }
+    return true;
+  }
+
+  __device__ double cost_at(int32_t i, int32_t j) const {
+    return given_(i, j) - (levelled_[i] ? given_(i, 0) : 0);
+  }
+
   // A square matrix starts from its column minima. Otherwise free columns must share one price.
   __device__ bool set_prices() {
     bool valid = true;
     for (int32_t j = threadIdx.x; j < columns_; j += blockDim.x) {
       double least = INFINITY;
       for (int32_t i = 0; i < rows_; ++i) {
-        const double cost = cost_(i, j);
+        const double cost = cost_at(i, j);
         valid &= cost > -INFINITY;
         least = cost < least ? cost : least;
       }
@@ -92,12 +113,12 @@ class Solver {
   __device__ Candidate scan(int32_t i, int32_t via, double reach) {
     // A turn's longest wait is for its costs. Most threads need only these two, loaded together.
     const int32_t first = threadIdx.x;
-    const double first_cost = cost_(i, first < columns_ ? first : 0);
-    const double offset = via < 0 ? 0 : reach - (cost_(i, via) - price_[via]);
+    const double first_cost = cost_at(i, first < columns_ ? first : 0);
+    const double offset = via < 0 ? 0 : reach - (cost_at(i, via) - price_[via]);
     Candidate best;
 #pragma unroll 1
     for (int32_t j = first; j < columns_; j += blockDim.x) {
-      const double through = ((j == first ? first_cost : cost_(i, j)) - price_[j]) + offset;
+      const double through = ((j == first ? first_cost : cost_at(i, j)) - price_[j]) + offset;
       if (j == via) settled_[j] = true;
       if (settled_[j]) continue;
       if (through < distance_[j]) {
@@ -125,11 +146,12 @@ class Solver {
     __syncthreads();  // the matching is whole again
   }
 
-  const Costs<T> cost_;
+  const Costs<T> given_;
   const int32_t rows_, columns_;
   Candidate* const boards_;
   double *const price_, *const distance_;
-  int32_t *const came_from_, *const row_of_, *const column_of_, *const settled_;
+  int32_t *const came_from_, *const row_of_, *const column_of_;
+  bool *const settled_, *const levelled_;
 };
 
 }  // namespace bk::cuda

@@ -63,7 +63,8 @@ struct Example {
     p.bias = {inputs[3].data(), Dtype::f32, {band, 1}};
     p.positions = {positions.data(), Dtype::i64, {n, 0, 1}};
     if (block) p.ranks = {ranks.data(), Dtype::i64, {0, 1}};
-    if (masked) p.mask = {mask.data(), Dtype::boolean, {mask_rows * n, 0, mask_rows > 1 ? n : 0, 1}};
+    if (masked)
+      p.mask = {mask.data(), Dtype::boolean, {mask_rows * n, 0, mask_rows > 1 ? n : 0, 1}};
     p.block = block, p.log_cap = 8, p.causal = causal, p.scale = 1 / std::sqrt(d);
     p.dropout_threshold = dropout ? 20000 : 0, p.reduce = reduce;
     return p;
@@ -77,8 +78,9 @@ struct Example {
     for (int64_t j = 0; j < (causal ? i + 1 : n); ++j) {
       if (!mask[(b * mask_rows + i % mask_rows) * n + j]) continue;
       const int64_t offset = positions[m * n + j] - positions[m * n + i];
-      double score = std::inner_product(&x[0][row * d], &x[0][row * d] + d, &x[1][(first + j) * d], 0.);
-      score = score / std::sqrt(d) + (std::abs(offset) <= radius ? x[3][h * band + radius + offset] : 0);
+      const double *query = &x[0][row * d], *key = &x[1][(first + j) * d];
+      double score = std::inner_product(query, query + d, key, 0.) / std::sqrt(d);
+      if (std::abs(offset) <= radius) score += x[3][h * band + radius + offset];
       const double weight = std::exp(score);
       total += weight;
       for (int64_t c = 0; c < d; ++c) out[c] += weight * x[2][(first + j) * d + c];
@@ -88,9 +90,11 @@ struct Example {
   }
 
   // The outputs and the variance, with input `moved` shifted by step * direction.
-  std::array<Doubles, 2> expected(int moved = 0, const Floats& direction = {}, double step = 0) const {
+  std::array<Doubles, 2> expected(int moved = 0, const Floats& direction = {},
+                                  double step = 0) const {
     std::array<Doubles, 4> x;
-    for (int input = 0; input < 4; ++input) x[input].assign(inputs[input].begin(), inputs[input].end());
+    for (int input = 0; input < 4; ++input)
+      x[input].assign(inputs[input].begin(), inputs[input].end());
     for (size_t at = 0; at < direction.size(); ++at) x[moved][at] += step * direction[at];
     Doubles passes, mean(size), var(size);
     for (int64_t m = 0; m < k; ++m)
@@ -131,9 +135,11 @@ bool passes(Example& e, int input) {
     kernels->backward(p, e.views(e.grad_out, e.grad_var),
                       {e.heads(grads[0]), e.heads(grads[1]), e.heads(grads[2]), {grads[3].data()},
                        {relaxed.data()}}, 2);
-    const double slope = std::inner_product(direction.begin(), direction.end(), grads[input].begin(), 0.);
+    const double slope =
+        std::inner_product(direction.begin(), direction.end(), grads[input].begin(), 0.);
     const bool finite = std::isfinite(std::accumulate(relaxed.begin(), relaxed.end(), slope));
-    const bool right = close(out, wanted[0]) && close(var, wanted[1]) && std::abs(slope - wanted_slope) < 2e-3;
+    const bool right = close(out, wanted[0]) && close(var, wanted[1]) &&
+                       std::abs(slope - wanted_slope) < 2e-3;
     if (finite && (e.dropout || right)) continue;
     std::printf("FAILED on %s: slope %g, wanted %g\n", isa.c_str(), slope, wanted_slope);
     good = false;

@@ -122,3 +122,13 @@ def test_wholly_forbidden_rows_and_columns(target, n):
     cost = torch.randn(3, n, n)
     cost[0], cost[1, -1], cost[2, :, -1] = math.inf, math.inf, math.inf
     assert (solve(target, cost, check=False) == -1).all()
+
+
+@pytest.mark.parametrize("fill", [1e30, -1e18, torch.finfo(torch.float32).max])
+@pytest.mark.parametrize("row", [0, 7])
+def test_a_padded_row_does_not_round_the_others_away(target, fill, row):
+    cost = torch.rand(20, 8, 8)
+    cost[:, row] = 0
+    expected = solve(target, cost)
+    cost[:, row] = fill
+    assert torch.equal(solve(target, cost), expected)
