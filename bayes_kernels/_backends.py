@@ -15,7 +15,8 @@ import warnings
 from types import ModuleType
 
 import torch
-from torch.autograd import forward_ad
+
+from bayes_kernels._library import in_forward_mode
 
 NAMES = ("reference", "cpu", "triton", "cuda")
 # Each op's folder, by its public name.
@@ -26,7 +27,6 @@ OPS = {
     "linear_assignment": "_assignment",
 }
 
-_PROBE = torch.empty(0, device="cpu")
 _warned: set[str] = set()
 
 
@@ -47,13 +47,14 @@ def module(op: str, backend: str) -> ModuleType:
 
 def choose(op: str, backend: str | None, like: torch.Tensor, obstacle: str | None = None) -> str:
     """The backend for inputs like this one. `obstacle` is what only the reference supports."""
+    if in_forward_mode():
+        obstacle = "forward-mode differentiation"
     if torch.compiler.is_compiling():
         from bayes_kernels._backends_traced import resolve_while_tracing
 
+        if torch._C._are_functorch_transforms_active():  # it has no public counterpart
+            obstacle = "torch.func transforms inside torch.compile"
         return resolve_while_tracing(op, backend, like.device.type, like.dtype, obstacle)
-    # Outside forward-mode differentiation, unpack_dual hands its argument back.
-    if forward_ad.unpack_dual(_PROBE).primal is not _PROBE:
-        obstacle = "forward-mode differentiation"
     return resolve(op, backend, like.device.type, like.dtype, obstacle)
 
 

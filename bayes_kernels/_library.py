@@ -6,6 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0  # no public function says this under torch.compile
 
 
 def define_op(
@@ -31,7 +36,8 @@ def define_op(
 
     def refuse(ctx: Any, *grads: Tensor) -> None:
         raise RuntimeError(
-            f"{qualified} has no derivative. For second derivatives, use backend='reference'."
+            f"{qualified} has no derivative. For second derivatives, use backend='reference', "
+            "or for a whole model set BAYES_KERNELS_BACKEND=reference."
         )
 
     backward = backward or refuse
@@ -54,6 +60,8 @@ def define_op(
     function: Any = type(name, (torch.autograd.Function,), members)
 
     def call(*args: Any) -> Any:
+        if name.endswith("_backward") and in_forward_mode():  # the op would drop the tangents
+            refuse(None)
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return op(*args)
         return function.apply(*args)

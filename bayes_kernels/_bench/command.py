@@ -79,12 +79,14 @@ def run(args: argparse.Namespace) -> int:
             results.append(run_case(case, settings.device, args.seconds))
         except ParityError as error:
             results.append({"name": case.name, "parity_failure": str(error)})
+        except Exception as error:  # such as running out of memory: the other cases still run
+            results.append({"name": case.name, "error": f"{type(error).__name__}: {error}"})
         print(_table(results[-1]), file=out, flush=True)
         if args.json not in (None, "-"):  # after each case, so that an interrupted run keeps them
             _write(args.json, report)
     if args.json:
         _write(args.json, report)
-    return int(any("parity_failure" in result for result in results))
+    return int(any("timings" not in result for result in results))
 
 
 def run_case(case: Case, device: str, seconds: float) -> dict[str, Any]:
@@ -113,6 +115,8 @@ def run_case(case: Case, device: str, seconds: float) -> dict[str, Any]:
 def _table(result: dict[str, Any]) -> str:
     if "parity_failure" in result:
         return f"  PARITY FAILED, so not timed: {result['parity_failure']}"
+    if "error" in result:
+        return f"  FAILED: {result['error']}"
     notes = {"backend": result["backend"], "parity error": f"{result['parity_error']:.1e}"}
     notes |= result["notes"]
     lines = ["  " + "; ".join(f"{name}: {x}" for name, x in notes.items())]

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.functional import scaled_dot_product_attention
 
 from bayes_kernels import permuted_attention
@@ -114,13 +115,25 @@ def test_torch_func(target):
     )
 
 
+@pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.grad], ids=["jacfwd", "grad"])
+def test_torch_func_inside_compile(transform):
+    *tensors, bias = arguments(Case(n=4, d=2, k=1, radius=1))
+    derivative = transform(lambda b: permuted_attention(*tensors, b).sin().sum())
+    torch.compiler.reset()
+    torch.testing.assert_close(
+        torch.compile(derivative, backend="aot_eager")(bias), derivative(bias)
+    )
+
+
 @fused_backends
 def test_a_second_derivative_is_refused(target):
     query, *rest = arguments(Case(), target.device)
     out = permuted_attention(query.requires_grad_(), *rest, backend=target.backend)
     (grad,) = torch.autograd.grad(out.sum(), query, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivatives"):
-        (grad.square().sum() + query.sum()).backward()
+        (grad.square().sum() + query.sum()).backward(retain_graph=True)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="second derivatives"):
+        torch.autograd.grad(out, query, forward_ad.make_dual(out.detach(), grad.detach()))
 
 
 def test_the_reference_has_second_derivatives_and_a_mask_gradient():
