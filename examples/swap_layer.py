@@ -16,7 +16,8 @@ def main() -> tuple[float, torch.Tensor]:
     x = torch.randn(4, 48, 64)
     before = encoder(x)
 
-    encoder.layers = nn.ModuleList(map(BayesianEncoderLayer.from_torch, encoder.layers))
+    layers = list(map(BayesianEncoderLayer.from_torch, encoder.layers))
+    encoder.layers = nn.ModuleList(layers)
     change = (encoder(x) - before).abs().max().item()
     print(f"largest change from the swap: {change:.1e}")
 
@@ -25,7 +26,10 @@ def main() -> tuple[float, torch.Tensor]:
     for _ in range(40):
         batch = torch.randn(8, 48, 64)
         optimizer.zero_grad()
-        nn.functional.mse_loss(encoder(batch), batch.roll(1, 1)).backward()
+        loss = nn.functional.mse_loss(encoder(batch), batch.roll(1, 1))
+        # These keep the k learned orders from collapsing into one.
+        auxiliary = sum(x for layer in layers for x in layer.get_auxiliary_losses().values())
+        (loss + 0.05 * auxiliary).backward()
         optimizer.step()
 
     with torch.no_grad(), record_uncertainty(encoder.eval()) as records:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bayes_kernels import gumbel_sinkhorn, linear_assignment, permuted_attention
+from bayes_kernels import linear_assignment, permuted_attention
 from bayesian_transformer import _distributed, _fixed_noise
 from bayesian_transformer._config import BayesianLayerConfig
 from bayesian_transformer._masks import Masks
@@ -31,9 +31,23 @@ class PermutationAveraging(nn.Module):
     def __init__(self, config: BayesianLayerConfig) -> None:
         super().__init__()
         self.config = config
-        self.position_bias = nn.Parameter(_peaked_bias(config.n_heads, config.radius))
-        self.register_buffer("eval_key", _fixed_noise.new_key())
-        self.generator = _local_generator(config) if config.use_learned_permutations else None
+        self.position_bias = nn.Parameter(torch.empty(config.n_heads, 2 * config.radius + 1))
+        self.register_buffer("eval_key", torch.empty(4))
+        self.generator = None
+        if config.use_learned_permutations:
+            self.generator = LearnedPermutationGenerator(
+                config.n_positions, config.k_permutations, config.perm_temperature
+            )
+            self.generator._spread = config.permutation_spread
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        _distributed.assign(
+            self.position_bias, _peaked_bias(self.config.n_heads, self.config.radius)
+        )
+        self.eval_key.random_(256)
+        if self.generator is not None:
+            self.generator.reset_parameters()
 
     def forward(
         self,
@@ -76,12 +90,12 @@ class PermutationAveraging(nn.Module):
         """The batch shares one draw."""
         index = torch.arange(n, device=self.eval_key.device)
         if self.generator is None:
-            sort_keys, relaxed = self._jittered(index), None
+            sort_keys, relaxed = self._jittered(n), None
         else:
             slots, relaxed = self._block_slots(self.generator)
             size = self.config.n_positions
             sort_keys = index // size * size + slots[:, index % size]
-        rank_in_slot = sort_keys.argsort(dim=1, stable=True)
+        rank_in_slot = sort_keys.argsort(dim=1, stable=True).to(index.device)
         slot_of_rank = torch.zeros_like(rank_in_slot).scatter(
             1, rank_in_slot, index.expand_as(rank_in_slot)
         )
@@ -95,27 +109,24 @@ class PermutationAveraging(nn.Module):
         positions = torch.where(real, of_real, lengths + index - seen)
         return Draw(positions, torch.where(real, seen - 1, -1), relaxed)
 
-    def _jittered(self, ranks: Tensor) -> Tensor:
-        shape, spread = (self.config.k_permutations, ranks.shape[0]), self.config.permutation_spread
-        key = _distributed.own_key(ranks.device) if self.training else self.eval_key
-        if key is None:
-            noise = torch.randn(shape, dtype=torch.float64, device=ranks.device)
+    def _jittered(self, n: int) -> Tensor:
+        if self.training:
+            key = _fixed_noise.fresh_key(self.eval_key.device, _distributed.rank())
         else:
-            noise = _fixed_noise.normal(key, *shape)
-        return noise if spread == math.inf else ranks + spread * noise
+            key = _fixed_noise.key_from_bytes(self.eval_key)
+        noise = _fixed_noise.normal(key, self.config.k_permutations, n)
+        spread = self.config.permutation_spread
+        return (
+            noise if spread == math.inf else torch.arange(n, device=noise.device) + spread * noise
+        )
 
     def _block_slots(self, generator: LearnedPermutationGenerator) -> tuple[Tensor, Tensor | None]:
         """Each rank's slot within a block, (k, N), and the matrices that carry its gradient."""
-        logits = generator.logits
         if not self.training:
-            noisy = logits.detach().float() + _fixed_noise.gumbel(self.eval_key, *logits.shape)
+            logits, key = generator.logits.detach(), _fixed_noise.key_from_bytes(self.eval_key)
+            noisy = logits.float() + _fixed_noise.gumbel(key, *logits.shape)
             return linear_assignment(noisy, maximize=True, check=False), None
-        key = _distributed.own_key(logits.device)
-        if key is None:
-            drawn = generator(1, hard=True)[:, 0]
-        else:
-            noisy = logits + _fixed_noise.gumbel(key, *logits.shape)
-            drawn = gumbel_sinkhorn(noisy, tau=generator.temperature, noise_scale=0, hard=True)[0]
+        drawn = generator(1, hard=True)[:, 0]
         slots = drawn.argmax(2)
         return slots, drawn.gather(2, slots.unsqueeze(1).expand_as(drawn))  # P @ P.detach().mT
 
@@ -125,13 +136,3 @@ def _peaked_bias(heads: int, radius: int) -> Tensor:
     turn = torch.arange(heads) % max(2 * radius, 1)
     offsets = (turn // 2 + 1) * (2 * (turn % 2) - 1)
     return _BIAS_PEAK * (torch.arange(-radius, radius + 1) == offsets.unsqueeze(1))
-
-
-def _local_generator(config: BayesianLayerConfig) -> LearnedPermutationGenerator:
-    """One whose samples move tokens about as far as the sampled permutations do."""
-    size = config.n_positions
-    generator = LearnedPermutationGenerator(size, config.k_permutations, config.perm_temperature)
-    distance = (torch.arange(size) - torch.arange(size).unsqueeze(1)).abs()
-    with torch.no_grad():
-        generator.logits.copy_(-distance / max(config.permutation_spread, 0.01))
-    return generator

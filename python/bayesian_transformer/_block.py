@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bayesian_transformer import _distributed
 from bayesian_transformer._averaging import PermutationAveraging
 from bayesian_transformer._config import BayesianLayerConfig
-from bayesian_transformer._linear import widen
+from bayesian_transformer._linear import is_plain, widen
 from bayesian_transformer._masks import Masks
 from bayesian_transformer._moments import pass_moments, token_mean
 from bayesian_transformer._pooling import token_peaks
@@ -53,6 +53,7 @@ class SelfAttention(nn.Module):
         if architecture.bias:
             nn.init.zeros_(self.in_proj.bias)
             nn.init.zeros_(self.out_proj.bias)
+        self.register_load_state_dict_pre_hook(_accept_torch_names)
 
     # An nn.TransformerEncoder that was built on PyTorch's layers still looks these up.
     @property
@@ -80,6 +81,13 @@ class SelfAttention(nn.Module):
         return Attended(_merge_heads(out), None, None, weights)
 
 
+def _accept_torch_names(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Or a PyTorch layer's checkpoint, loaded with strict=False, would lose its projections."""
+    for name in ("weight", "bias"):
+        if f"{prefix}in_proj_{name}" in state:
+            state[f"{prefix}in_proj.{name}"] = state.pop(f"{prefix}in_proj_{name}")
+
+
 def _merge_heads(x: Tensor) -> Tensor:
     return x.transpose(-2, -3).flatten(-2)
 
@@ -100,9 +108,13 @@ class BayesianBlock(VersionedModule):
         self.norm1 = nn.LayerNorm(config.d_model, eps, bias=bias)
         self.norm2 = nn.LayerNorm(config.d_model, eps, bias=bias)
         self.dropout = nn.Dropout(config.dropout)
-        self.statistics = StatisticsEncoderV2(
-            config.d_model, config.dropout, d_features=config.d_ff
-        )
+        # Without dropout, asking for uncertainty draws no random number that a later layer would.
+        self.statistics = StatisticsEncoderV2(config.d_model, 0.0, d_features=config.d_ff)
+
+    def reset_parameters(self) -> None:
+        """Restarts the position bias and the permutations. Submodules reset their own weights."""
+        super().reset_parameters()
+        self.self_attn.averaging.reset_parameters()
 
     def anneal_temperature(self) -> None:
         """Call once an epoch. With sampled permutations it does nothing."""
@@ -163,15 +175,14 @@ class BayesianBlock(VersionedModule):
         """The layer's output, and the feed-forward block's activations."""
         x = x + self.dropout(self.self_attn.out_proj(attended))
         x = x if self.norm_first else self.norm1(x)
-        activations = self._activate(widen(self.linear1, self.norm2(x) if self.norm_first else x))
+        activations = self._activations(self.norm2(x) if self.norm_first else x)
         x = x + self.dropout(self.linear2(self.dropout(activations)))
         return x if self.norm_first else self.norm2(x), activations
 
-    def _activate(self, x: Tensor) -> Tensor:
-        # In place saves a large allocation, but under autograd it would copy the view's gradient.
-        if self.activation is nn.functional.relu and not x.requires_grad:
-            return x.relu_()
-        return self.activation(x)
+    def _activations(self, x: Tensor) -> Tensor:
+        if self.activation is nn.functional.relu and is_plain(self.linear1, x):
+            return widen(self.linear1, x).relu_()  # in place saves the layer's largest allocation
+        return self.activation(self.linear1(x))
 
     def _uncertainty(
         self, mean: Tensor, variance: Tensor, peaks: Tensor, real: Tensor | None

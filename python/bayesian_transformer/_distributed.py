@@ -1,5 +1,7 @@
 """What data-parallel training needs. Outside a process group, these do nothing."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -9,19 +11,25 @@ def _active() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def own_key(device: torch.device) -> Tensor | None:
-    """A fresh noise key that differs between ranks, though scripts usually seed them alike.
-
-    None on rank 0, which draws as a single process does.
-    """
-    if not _active() or dist.get_rank() == 0:
-        return None
-    return (torch.randint(2**32, (), device=device) + dist.get_rank() * 0x2545F491) % 2**32
+def rank() -> int:
+    return dist.get_rank() if _active() else 0
 
 
 def whole(parameter: Tensor) -> Tensor:
     """Gathers a parameter that FSDP keeps sharded outside `forward`. Every rank must call this."""
     return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+
+
+@torch.no_grad()
+def assign(parameter: Tensor, value: Tensor) -> None:
+    """Sets a parameter to a value that broadcasts to it, even if FSDP has sharded it."""
+    value = value.to(parameter.device, parameter.dtype).expand(parameter.shape)
+    if hasattr(parameter, "device_mesh"):
+        from torch.distributed.tensor import distribute_tensor
+
+        sharded: Any = parameter
+        value = distribute_tensor(value.contiguous(), sharded.device_mesh, sharded.placements)
+    parameter.copy_(value)
 
 
 def tie(x: Tensor, module: nn.Module) -> Tensor:

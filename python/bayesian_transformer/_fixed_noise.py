@@ -10,8 +10,14 @@ from torch import Tensor
 _WORD = 0xFFFFFFFF
 
 
-def new_key() -> Tensor:
-    return torch.randint(_WORD + 1, ())
+def fresh_key(device: torch.device, rank: int) -> Tensor:
+    """A key for one training step. It differs between ranks, which scripts usually seed alike."""
+    return (torch.randint(_WORD + 1, (), device=device) + rank * 0x2545F491) & _WORD
+
+
+def key_from_bytes(saved: Tensor) -> Tensor:
+    """Keys are saved as four bytes in floats, which survive casting or averaging a state dict."""
+    return (saved.round().long() << torch.arange(0, 32, 8, device=saved.device)).sum()
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -23,7 +29,7 @@ def _mix(x: Tensor) -> Tensor:
 
 def uniform(key: Tensor, *sizes: int) -> Tensor:
     """float64 in (0, 1). Each element depends on the key and its own indices, not on the sizes."""
-    words = key
+    words = key = key.cpu() if key.is_mps else key  # which has no float64
     for size in sizes:
         words = _mix(
             (words.unsqueeze(-1) + torch.arange(size, device=key.device) * 0x61C88647) & _WORD
@@ -40,7 +46,7 @@ def gumbel(key: Tensor, *sizes: int) -> Tensor:
     if key.is_cpu and not torch.compiler.is_compiling():
         with contextlib.suppress(RuntimeError):  # torch.func may hide the key's value
             return torch.from_numpy(_remembered_gumbel(int(key), sizes))
-    return _gumbel(key, sizes)
+    return _gumbel(key, sizes).to(key.device)
 
 
 def _gumbel(key: Tensor, sizes: tuple[int, ...]) -> Tensor:

@@ -19,6 +19,8 @@ class Masks(NamedTuple):
 
 def real_tokens(mask: Tensor, batch: int, n: int) -> Tensor:
     """A (B, n) mask of any dtype, with 1 for a real token, as booleans."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask is a {type(mask).__name__}; expected a tensor or None")
     if mask.shape != (batch, n):
         raise ValueError(
             f"mask has shape {tuple(mask.shape)}; a 2-D mask marks padding and must be "

@@ -18,6 +18,10 @@ class VersionedModule(nn.Module):
         self.register_buffer("format_version", torch.tensor(FORMAT_VERSION))
         self.register_load_state_dict_pre_hook(_refuse_newer)
 
+    def reset_parameters(self) -> None:
+        """Gives the module its starting values again, as is needed after `to_empty`."""
+        self.format_version.fill_(FORMAT_VERSION)
+
 
 def _refuse_newer(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     version = state.get(f"{prefix}format_version")

@@ -1,7 +1,6 @@
 """Permutations learned with Gumbel-Sinkhorn (Mena et al., 2018)."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,9 @@ __all__ = ["LearnedPermutationGenerator"]
 
 # The share of tokens that two passes place alike, above which the regulariser acts.
 _COLLAPSE = 0.9
+# Near collapse, Sinkhorn at this temperature matches how often hard samples take each slot.
+_MARGINAL_TAU = 0.7
+_SHORTEST = 8  # the shortest sequence whose passes the regulariser keeps apart
 
 
 class LearnedPermutationGenerator(VersionedModule):
@@ -23,7 +25,7 @@ class LearnedPermutationGenerator(VersionedModule):
     their own: see `parameter_groups`.
     """
 
-    saved_temperature: Tensor
+    tau: Tensor
 
     def __init__(
         self,
@@ -38,56 +40,61 @@ class LearnedPermutationGenerator(VersionedModule):
         self.k_permutations = _validate.count("k_permutations", k_permutations)
         self.min_temperature = _validate.positive("min_temperature", min_temperature)
         self.anneal_rate = _validate.number("anneal_rate", anneal_rate, 0)
+        self._first_temperature = _validate.positive("temperature", temperature)
+        self._spread = math.inf  # a layer starts its generator near the true order
         self.logits = nn.Parameter(torch.zeros(k_permutations, n_positions, n_positions))
-        # The kernels take a Python number, so that no step waits for the GPU to read a buffer.
-        # The buffer holds that number's bits, which `half()` and the like then leave alone.
-        self.register_buffer("saved_temperature", torch.zeros((), dtype=torch.int64))
-        self.temperature = temperature
-        self.register_load_state_dict_post_hook(LearnedPermutationGenerator._read_temperature)
+        self.register_buffer("tau", torch.tensor(self._first_temperature))
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        index = torch.arange(self.n_positions, device=self.tau.device)
+        logits = -(index - index.unsqueeze(1)).abs() / max(self._spread, 0.01)
+        _distributed.assign(self.logits, logits)
+        self.tau.fill_(self._first_temperature)
 
     @property
     def temperature(self) -> float:
-        return self._temperature
+        return self.tau.item()
 
     @temperature.setter
     def temperature(self, value: float) -> None:
-        self._temperature = _validate.positive("temperature", value)
-        bits = torch.tensor(self._temperature, dtype=torch.float64, device="cpu").view(torch.int64)
-        self.saved_temperature.copy_(bits)
-
-    def _read_temperature(self, *_: Any) -> None:
-        if not self.saved_temperature.is_meta:
-            self._temperature = self.saved_temperature.cpu().view(torch.float64).item()
-
-    def train(self, mode: bool = True) -> "LearnedPermutationGenerator":
-        if mode != self.training:  # some loaders set buffers without hooks, and then call eval()
-            self._read_temperature()
-        return super().train(mode)
+        self.tau.fill_(_validate.positive("temperature", value))
 
     def forward(self, batch_size: int = 1, hard: bool = True) -> Tensor:
         """(k, batch_size, n, n) independent samples. Hard ones have the soft ones' gradient."""
-        samples = _validate.count("batch_size", batch_size, 0)
-        drawn = gumbel_sinkhorn(self.logits, n_samples=samples, tau=self._temperature, hard=hard)
-        return drawn.transpose(0, 1)
+        k, n = self.k_permutations, self.n_positions
+        shape = (k, _validate.count("batch_size", batch_size, 0), n, n)
+        uniform = torch.rand(shape, dtype=torch.float32, device=self.tau.device)
+        if rank := _distributed.rank():  # scripts usually seed every rank alike
+            uniform = uniform.flatten().roll(rank).view(shape)
+        # The op's own noise would need the temperature as a number. Reading it would wait for a
+        # GPU, and each new value would recompile a compiled model.
+        noisy = self.logits.unsqueeze(1) - (-uniform.clamp(min=2**-25).log()).log()
+        drawn = gumbel_sinkhorn(noisy * (1 / self.tau), noise_scale=0, hard=hard)[0]
+        return drawn.to(self.logits.dtype)
 
     def anneal_temperature(self) -> None:
         """Multiplies the temperature by exp(-anneal_rate), down to the minimum."""
-        floor = min(self.min_temperature, self._temperature)
-        self.temperature = max(floor, self._temperature * math.exp(-self.anneal_rate))
+        floor = min(self.min_temperature, self.temperature)
+        self.temperature = max(floor, self.temperature * math.exp(-self.anneal_rate))
 
     def _overlap(self) -> Tensor:
-        """Roughly, the share of tokens that two different passes put in the same slot."""
-        marginals = sinkhorn(_distributed.whole(self.logits).float())
+        """For each token, roughly the chance that two different passes put it in the same slot."""
+        marginals = sinkhorn(_distributed.whole(self.logits).float(), tau=_MARGINAL_TAU)
         pairs = self.k_permutations * (self.k_permutations - 1)
-        shared = marginals.sum(0).square().sum() - marginals.square().sum()
-        return shared / (max(pairs, 1) * self.n_positions)
+        shared = marginals.sum(0).square() - marginals.square().sum(0)
+        return shared.sum(1) / max(pairs, 1)
 
     def get_regularization_loss(self) -> Tensor:
         """Zero until the passes are about to collapse into one, and 1 when they have.
 
         A penalty on any overlap would scatter tokens that ought to stay near their place.
         """
-        return ((self._overlap() - _COLLAPSE).relu() / (1 - _COLLAPSE)).square()
+        # Over every length, or ranks that no sequence reaches could hold all the diversity.
+        lengths = torch.arange(1, self.n_positions + 1, device=self.tau.device)
+        overlap = (self._overlap().cumsum(0) / lengths)[min(_SHORTEST, self.n_positions) - 1 :]
+        return ((overlap - _COLLAPSE).relu() / (1 - _COLLAPSE)).square().mean()
 
     @torch.no_grad()
     def get_permutation_quality_metrics(self) -> dict[str, float]:
@@ -95,11 +102,13 @@ class LearnedPermutationGenerator(VersionedModule):
 
         `diversity`: the share of tokens that two passes place differently (0 when k = 1).
         """
-        soft = sinkhorn(_distributed.whole(self.logits).float(), tau=self._temperature)
+        soft = sinkhorn(_distributed.whole(self.logits).float(), tau=self.temperature)
         return {
-            "temperature": self._temperature,
+            "temperature": self.temperature,
             "hardness": soft.amax(-1).mean().clamp(max=1).item(),
-            "diversity": (1 - self._overlap()).relu().item() if self.k_permutations > 1 else 0.0,
+            "diversity": (1 - self._overlap().mean()).relu().item()
+            if self.k_permutations > 1
+            else 0.0,
         }
 
     def extra_repr(self) -> str:

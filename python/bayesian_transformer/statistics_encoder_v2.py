@@ -36,6 +36,10 @@ class StatisticsEncoderV2(VersionedModule):
         self.head = nn.Linear(d_model, 1)
         self.log_temperature = nn.Parameter(torch.zeros(1))
 
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.zeros_(self.log_temperature)
+
     def forward(
         self,
         x_permuted: Tensor,

@@ -144,6 +144,22 @@ def test_attention_weights_are_those_that_the_step_used():
     assert not weights.triu(1).any()
 
 
+def test_recording_leaves_a_training_stack_alone():
+    layer = BayesianEncoderLayer(32, 4, 48)
+    encoder, x = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), torch.randn(9, 3, 32)
+    torch.manual_seed(1)
+    expected = encoder(x)
+    torch.manual_seed(1)
+    with record_uncertainty(encoder):
+        assert torch.equal(encoder(x), expected)
+
+
+def test_a_pytorch_checkpoint_loads():
+    source, layer = source_layer(), BayesianEncoderLayer(32, 4, 48)
+    assert not layer.load_state_dict(source.state_dict(), strict=False).unexpected_keys
+    assert torch.equal(layer.self_attn.in_proj.weight, source.self_attn.in_proj_weight)
+
+
 def test_compiles_whole():
     torch.compiler.reset()
     layer = BayesianEncoderLayer(32, 4, 48, batch_first=True).eval()

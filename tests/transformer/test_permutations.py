@@ -38,6 +38,21 @@ def test_metrics_of_uniform_and_of_collapsed_logits():
     assert generator.get_permutation_quality_metrics() == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize("spread", [0.35, 0.4, 0.5])
+def test_diversity_is_the_share_that_samples_place_differently(spread):
+    generator = make_layer(permutation_spread=spread, n_positions=32).self_attn.averaging.generator
+    slots = generator(batch_size=200).argmax(3)
+    seen = (slots[1:] != slots[:-1]).float().mean().item()
+    assert generator.get_permutation_quality_metrics()["diversity"] == pytest.approx(seen, rel=0.3)
+
+
+def test_diversity_in_late_ranks_does_not_hide_a_collapse():
+    generator = LearnedPermutationGenerator(64, 5)
+    generator.logits.data[:, :48] += 30 * torch.eye(48, 64)
+    assert generator.get_permutation_quality_metrics()["diversity"] > 0.2
+    assert generator.get_regularization_loss() > 0.3
+
+
 def test_auxiliary_loss_acts_only_near_collapse():
     for layer in (make_layer(), make_layer(False), make_layer(k_permutations=1)):
         assert sum(layer.get_auxiliary_losses().values()) == 0
@@ -99,7 +114,42 @@ def test_a_saved_layer_gives_the_same_outputs(learned):
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     torch.testing.assert_close(loaded(x, None, True), layer(x, None, True), atol=0, rtol=0)
     if learned:
-        assert loaded.half().train().self_attn.averaging.generator.temperature == math.exp(-0.03)
+        assert loaded.self_attn.averaging.generator.temperature == pytest.approx(math.exp(-0.03))
+
+
+@both_kinds
+def test_casting_or_averaging_a_state_dict_keeps_the_orders(learned):
+    layer = make_layer(learned, permutation_spread=1.0).eval()
+    expected = layer.self_attn.averaging.draw(30, None).positions
+    for change in (lambda x: x.bfloat16(), lambda x: 0.3 * x + 0.7 * x):
+        loaded = make_layer(learned, permutation_spread=1.0).eval()
+        loaded.load_state_dict({name: change(x) for name, x in layer.state_dict().items()})
+        assert torch.equal(loaded.self_attn.averaging.draw(30, None).positions, expected)
+
+
+def test_reset_parameters_starts_a_layer_that_was_built_on_the_meta_device():
+    with torch.device("meta"):
+        layer = make_layer()
+    for tensor in layer.to_empty(device="cpu").state_dict().values():
+        tensor.fill_(math.nan if tensor.is_floating_point() else -1)
+    for module in layer.modules():
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+    fresh = make_layer().state_dict()
+    for name, tensor in layer.state_dict().items():
+        assert tensor.isfinite().all(), name
+        if not name.endswith((".weight", ".bias", "eval_key")):
+            assert torch.equal(tensor, fresh[name]), name
+
+
+def test_annealing_does_not_recompile():
+    torch.compiler.reset()
+    generator, graphs = LearnedPermutationGenerator(4, 2), []
+    compiled = torch.compile(generator, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    for _ in range(3):
+        compiled(2)
+        generator.anneal_temperature()
+    assert len(graphs) == 1
 
 
 def test_a_newer_format_is_refused():
