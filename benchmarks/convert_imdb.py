@@ -21,7 +21,7 @@ from bayesian_transformer import calibration, parameter_groups
 from bayesian_transformer._decomposition import decompose_uncertainty
 from bayesian_transformer.hf import convert
 from benchmarks._files import write_json
-from benchmarks._imdb.data import DataError, _load_split
+from benchmarks._imdb.data import DataError, load_split
 from benchmarks._order_statistics import estimate, resamples
 
 Batches = list[dict[str, Tensor]]
@@ -29,7 +29,7 @@ Batches = list[dict[str, Tensor]]
 
 def load_batches(args: argparse.Namespace, split: str, size: int) -> Batches:
     """`size` shuffled reviews, half of each label."""
-    reviews = _load_split(args.data, split, "--data")
+    reviews = load_split(args.data, split, "--data")
     texts, labels = list(reviews["text"]), np.array(list(reviews["label"]))
     rng = np.random.default_rng(args.seed)
     halves = [rng.choice(np.flatnonzero(labels == y), size // 2, replace=False) for y in (0, 1)]

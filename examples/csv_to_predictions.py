@@ -55,10 +55,10 @@ def train(rows: Rows, tokenizer: Any, args: argparse.Namespace) -> Any:
             args.save,
             num_train_epochs=args.epochs,
             per_device_train_batch_size=32,
-            train_sampling_strategy="group_by_length",
             dataloader_pin_memory=False,
             save_strategy="no",
             report_to="none",
+            **batches_of_like_length(TrainingArguments),
         ),
         train_dataset=[{"input_ids": ids, "labels": label} for ids, label in pairs],
         processing_class=tokenizer,
@@ -71,6 +71,13 @@ def train(rows: Rows, tokenizer: Any, args: argparse.Namespace) -> Any:
     rule = model.fit_review_threshold(**for_threshold, max_error_rate=args.max_error_rate)
     print(f"Answers {rule.coverage:.0%} of held-out rows; {rule.error_rate:.1%} of those are wrong")
     return model
+
+
+def batches_of_like_length(arguments: type) -> dict[str, Any]:
+    """The option changed its name during transformers 5."""
+    if hasattr(arguments, "train_sampling_strategy"):
+        return {"train_sampling_strategy": "group_by_length"}
+    return {"group_by_length": True}
 
 
 def predict(folder: str, texts: list[str]) -> None:
@@ -171,6 +178,8 @@ def main(argv: list[str] | None = None) -> None:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer, model_max_length=MAX_TOKENS)
+    if tokenizer.pad_token is None:  # As in GPT-2's. Padding is masked, so any token will do.
+        tokenizer.add_special_tokens({"pad_token": "[PAD]"})
     train(rows, tokenizer, args).save_pretrained(args.save)
     tokenizer.save_pretrained(args.save)
     predict(args.save, args.texts)

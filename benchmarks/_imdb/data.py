@@ -57,7 +57,7 @@ def load_tokenizer(name: str) -> Any:
 
 def load_texts(source: str, split: str, tokenizer: Any, option: str = "--data") -> Texts:
     """One split of a hub data set or a folder, in file order. `datasets` caches the ids."""
-    data = _load_split(source, split, option)
+    data = load_split(source, split, option)
     if not {"text", "label"} <= set(data.column_names):
         raise DataError(f"{option} has the columns {data.column_names}; expected text and label")
     table = data.data
@@ -78,7 +78,7 @@ def load_texts(source: str, split: str, tokenizer: Any, option: str = "--data") 
     return Texts(ids, torch.tensor(labels, dtype=torch.int64))
 
 
-def _load_split(source: str, split: str, option: str) -> Any:
+def load_split(source: str, split: str, option: str) -> Any:
     from datasets import load_dataset
 
     try:

@@ -9,12 +9,13 @@ import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+from bayesian_transformer._modes import evaluating
 
 Tokens = list[int]
 
@@ -32,16 +33,28 @@ def candidate_probs(
     _check_model(model)
     limit = _context_limit(model)
     encoded = [_encode(tokenizer, prompt, candidates, limit) for prompt in prompts]
+    longest = max(len(prompt.context) + len(tail) for prompt in encoded for tail in prompt.tails)
     # Shared tokens are found after tokenising, as a token may span the end of the shared text.
     n_shared = _shared_length([prompt.context for prompt in encoded])
-    scores = torch.empty(len(prompts), len(candidates), dtype=torch.float64)
-    with _evaluating(model):
-        cache = None
-        if n_shared:
-            _, cache = _forward(model, torch.tensor([encoded[0].context[:n_shared]]), None, 1)
-        for rows in _equal_length_batches(encoded, batch_size):
-            scores[rows] = _score_batch(model, [encoded[row] for row in rows], cache, n_shared)
+    first_cached = n_shared or min(len(prompt.context) for prompt in encoded)
+    with evaluating(model):
+        # Keys cached before a switch would keep frequencies that the whole text does not use.
+        if any(first_cached <= switch < longest for switch in _rotary_switches(model)):
+            whole = [_score_whole(model, p, tail) for p in encoded for tail in p.tails]
+            scores = torch.stack(whole).view(len(prompts), len(candidates))
+        else:
+            scores = _score_cached(model, encoded, n_shared, batch_size)
     return scores.softmax(-1).float()
+
+
+def _score_cached(model: Any, prompts: list[_Prompt], n_shared: int, batch_size: int) -> Tensor:
+    scores = torch.empty(len(prompts), len(prompts[0].tails), dtype=torch.float64)
+    cache = None
+    if n_shared:
+        _, cache = _forward(model, torch.tensor([prompts[0].context[:n_shared]]), None, 1)
+    for rows in _equal_length_batches(prompts, batch_size):
+        scores[rows] = _score_batch(model, [prompts[row] for row in rows], cache, n_shared)
+    return scores
 
 
 def _check_model(model: Any) -> None:
@@ -88,15 +101,24 @@ def _shared_length(sequences: list[Tokens]) -> int:
     return next((i for i in range(most) if len({s[i] for s in sequences}) > 1), most)
 
 
-@contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
+def _rotary_switches(model: Any) -> set[int]:
+    """The lengths beyond which LongRoPE changes the frequencies of every position.
+
+    Dynamic NTK scaling does so only beyond the context limit, which `_encode` enforces.
+    """
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    return {
+        settings["original_max_position_embeddings"]
+        for settings in by_layer_type or [rope]
+        if settings.get("rope_type") == "longrope"
+    }
+
+
+def _score_whole(model: Any, prompt: _Prompt, tail: Tokens) -> Tensor:
+    """The tail's log-probability from one pass over the text, whose last token counts as length."""
+    log_probs, _ = _forward(model, torch.tensor([prompt.context + tail]), None, len(tail) + 1)
+    return log_probs[0, range(len(tail)), tail].cpu().double().sum()
 
 
 def _equal_length_batches(prompts: list[_Prompt], batch_size: int) -> Iterator[list[int]]:

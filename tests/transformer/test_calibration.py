@@ -121,3 +121,13 @@ def test_plots_show_the_data():
     ax = plot_risk_coverage([0.9, 0.1], [True, False])
     assert ax.lines[0].get_xydata().tolist() == [[0.5, 0], [1, 0.5]]
     pyplot.close("all")
+
+
+def test_reversed_arrays_and_sliced_series():
+    rng = np.random.default_rng(0)
+    probs, labels = rng.dirichlet([1, 1, 1], 40), rng.integers(3, size=40)
+    expected = pytest.approx(definition(probs[5:], labels[5:], 15))
+    assert expected_calibration_error(probs[:4:-1], labels[:4:-1], n_bins=15) == expected
+    pandas = pytest.importorskip("pandas")
+    frame, series = pandas.DataFrame(probs)[5:], pandas.Series(labels)[5:]
+    assert expected_calibration_error(frame, series, n_bins=15) == expected

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from bayesian_transformer.calibration import (
+    ReviewThreshold,
     error_auroc,
     review_threshold,
     risk_coverage_curve,
@@ -87,3 +88,15 @@ def test_without_errors_it_takes_enough_rows():
 def test_refuses_bad_input(change, error, message):
     with pytest.raises(error, match=message):
         review_threshold(**{"uncertainty": [0.5], "errors": [True], "max_error_rate": 0.1} | change)
+
+
+def test_scores_move_to_the_cpu_before_they_become_float64():
+    class OnDevice(torch.Tensor):
+        """Stands in for MPS, which has no float64: only the CPU copy has the right values."""
+
+        def cpu(self):
+            return torch.tensor([0.25, 0.75])
+
+    scores = torch.zeros(2).as_subclass(OnDevice)
+    assert ReviewThreshold(0.5, 1, 0, 0).needs_review(scores).tolist() == [False, True]
+    assert risk_coverage_curve(scores, [False, True]).risk.tolist() == [0, 0.5]

@@ -243,6 +243,22 @@ def test_a_converted_encoder_loads_under_a_new_head(family, tmp_path, batch):
     assert model.calibrator.temperature == 1 and model.predict(**batch)["probs"].shape == (3, 3)
 
 
+@families
+def test_only_the_saved_head_keeps_its_temperature(family, tmp_path):
+    model = biased(family)
+    model.calibrator.temperature.fill_(2)
+    model.save_pretrained(tmp_path)
+    assert Auto.from_pretrained(tmp_path).calibrator.temperature == 2
+    relabelled = Auto.from_pretrained(tmp_path, num_labels=5, ignore_mismatched_sizes=True)
+    assert relabelled.calibrator.temperature == 1
+
+
+@pytest.mark.parametrize("name", ["input_ids", "attention_mask"])
+def test_lists_are_refused_with_the_cure(name, batch):
+    with pytest.raises(TypeError, match=f'{name} is a list.*padding=True, return_tensors="pt"'):
+        biased().predict(**batch | {name: batch[name].tolist()})
+
+
 def test_copies_and_pickles(batch):
     model = biased()
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):

@@ -51,13 +51,13 @@ def tiny_model(kind, **settings):
 
 
 @torch.no_grad()
-def alone(model, tokenizer, prompt, candidates, start=()):
+def alone(model, tokenizer, prompt, candidates, start=(), given=1):
     """The definition: each whole text on its own, with no batch and no cache."""
     scores = []
     for candidate in candidates:
         tokens = torch.tensor([*start, *tokenizer(prompt + candidate).input_ids])
         log_probs = model(tokens[None], use_cache=False).logits[0, :-1].double().log_softmax(-1)
-        scores.append(log_probs.gather(1, tokens[1:, None]).sum())
+        scores.append(log_probs.gather(1, tokens[1:, None])[given - 1 :].sum())
     return torch.stack(scores).softmax(0)
 
 
@@ -116,6 +116,38 @@ def test_a_candidate_whose_tokens_depend_on_the_order(tiny, tokenizer):
 def test_other_position_schemes(tokenizer, kind, settings):
     model, task = tiny_model(kind, **settings), {**TASK, "prefix": "Rate each of these: "}
     assert_scored_as_alone(average_over_orders(model, tokenizer, **task), model, tokenizer, task)
+
+
+@pytest.mark.parametrize("prefix", ["", "Rate each of these: "])
+def test_longrope_wherever_its_frequencies_switch(tokenizer, prefix):
+    task = {**TASK, "prefix": prefix, "k": 2}
+    length = len(tokenizer(prefix + "\n".join([*TASK["items"], TASK["query"]])).input_ids)
+    for switch in (2, 8, length, length + 2, length + 8):
+        factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+        model = tiny_model(
+            "phi3",
+            intermediate_size=32,
+            original_max_position_embeddings=switch,
+            rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors},
+        )
+        result = average_over_orders(model, tokenizer, **task)
+        # Candidates on two sides of the switch disagree on the prompt's own probability.
+        expected = [
+            alone(model, tokenizer, p, task["candidates"], given=len(tokenizer(p).input_ids))
+            for p in prompts_of(result, task)
+        ]
+        got = result.per_order.double().log()
+        torch.testing.assert_close(got, torch.stack(expected).log(), rtol=0, atol=1e-3)
+
+
+def test_dynamic_scaling_is_exact_within_the_context_and_refused_beyond(tokenizer):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    model = tiny_model(
+        "llama", intermediate_size=32, max_position_embeddings=32, rope_parameters=rope
+    )
+    assert_scored_as_alone(average_over_orders(model, tokenizer, **TASK), model, tokenizer, TASK)
+    with pytest.raises(ValueError, match="context holds 32"):
+        average_over_orders(model, tokenizer, **TASK, prefix="and " * 20)
 
 
 def test_a_start_token_is_kept_and_an_end_token_dropped(tiny, tokenizer):

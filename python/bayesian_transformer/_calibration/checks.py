@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,10 +18,18 @@ def require(name: str) -> ModuleType:
 
 def tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
     try:
+        if hasattr(value, "__array__") and not isinstance(value, Tensor):
+            # torch would index a Series by its labels, and refuses negative strides.
+            value = np.array(value, order="C")
         return torch.as_tensor(value, dtype=dtype).detach()
     except (TypeError, ValueError, RuntimeError) as error:
         got = f"{type(value).__name__}: {error}"
         raise TypeError(f"{name} must be a tensor, array or list of numbers, got {got}") from error
+
+
+def doubles(name: str, value: Any) -> Tensor:
+    """As float64 on the CPU. It moves before the cast, since MPS has no float64."""
+    return tensor(name, value.cpu() if isinstance(value, Tensor) else value, torch.float64)
 
 
 def probs_and_labels(probs: Any, labels: Any) -> tuple[Tensor, Tensor]:
@@ -44,7 +53,7 @@ def check_classes(name: str, rows: Tensor) -> None:
 
 
 def uncertainty_and_errors(uncertainty: Any, errors: Any) -> tuple[Tensor, Tensor]:
-    uncertainty = tensor("uncertainty", uncertainty, torch.float64).cpu()
+    uncertainty = doubles("uncertainty", uncertainty)
     errors, shape = tensor("errors", errors).cpu(), tuple(uncertainty.shape)
     if len(shape) != 1 or shape[0] == 0:
         raise ValueError(f"uncertainty must have shape (N,) with N >= 1, got {shape}")

@@ -30,7 +30,8 @@ class ReviewThreshold(NamedTuple):
 
     def needs_review(self, uncertainty: Tensor) -> Tensor:
         """True where a human should decide, which includes NaN."""
-        return ~(checks.tensor("uncertainty", uncertainty, torch.float64) < self.threshold)
+        flagged = ~(checks.doubles("uncertainty", uncertainty) < self.threshold)
+        return flagged.to(uncertainty.device) if isinstance(uncertainty, Tensor) else flagged
 
 
 def error_auroc(uncertainty: Tensor, errors: Tensor) -> float:

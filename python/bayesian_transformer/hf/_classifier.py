@@ -10,7 +10,7 @@ from bayesian_transformer import _validate
 from bayesian_transformer._calibration import checks
 from bayesian_transformer._calibration.temperature import fit_to_passes
 from bayesian_transformer._decomposition import decompose_uncertainty
-from bayesian_transformer._lm_scoring import _evaluating
+from bayesian_transformer._modes import evaluating
 from bayesian_transformer.calibration import ReviewThreshold, review_threshold
 from bayesian_transformer.hf._config import BayesianTransformerConfig
 from bayesian_transformer.hf._inputs import Rows, length_batches, unpadded
@@ -37,9 +37,12 @@ class BayesianTransformerForSequenceClassification(Network):
         attention_mask: Rows | None = None,
         token_type_ids: Rows | None = None,
         *,
+        labels: Rows | None = None,
         batch_tokens: int = _BATCH_TOKENS,
     ) -> dict[str, Any]:
         """Takes each of the last layer's k passes to the head, in `eval()` and without gradients.
+
+        `labels` is ignored, so that a training batch can be passed whole.
 
         Returns, with a row for each text:
             probs: the mean over the passes of the calibrated probabilities.
@@ -107,7 +110,7 @@ class BayesianTransformerForSequenceClassification(Network):
     def _score(self, texts: list[Tensor], batch_tokens: int) -> dict[str, Tensor]:
         counted = bool(self.token_counts.tokens.any())
         order, batches = [], []
-        with _evaluating(self):
+        with evaluating(self):
             for rows, ids, mask in length_batches(texts, batch_tokens):
                 order += rows
                 mask = None if mask is None else mask.to(self.device)

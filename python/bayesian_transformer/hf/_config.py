@@ -1,6 +1,8 @@
 """The classifier's configuration."""
 
 import dataclasses
+import difflib
+import inspect
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -9,6 +11,7 @@ from bayesian_transformer import _validate
 from bayesian_transformer._config import BayesianLayerConfig
 
 FORMAT_VERSION = 1
+_NEAR = 0.85  # the similarity from which an unknown key counts as a typo
 
 
 class BayesianTransformerConfig(PreTrainedConfig):
@@ -17,6 +20,7 @@ class BayesianTransformerConfig(PreTrainedConfig):
     model_type = "bayesian_transformer"
     attribute_map = {  # noqa: RUF012
         "hidden_size": "d_model",
+        "intermediate_size": "d_ff",
         "num_attention_heads": "n_heads",
         "num_hidden_layers": "n_layers",
     }
@@ -45,6 +49,7 @@ class BayesianTransformerConfig(PreTrainedConfig):
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
     ) -> None:
+        _refuse_near_misses(kwargs)
         self.vocab_size = vocab_size
         self.pad_token_id = pad_token_id
         self.n_layers = n_layers
@@ -66,6 +71,22 @@ class BayesianTransformerConfig(PreTrainedConfig):
         self.format_version = format_version
         super().__init__(**kwargs)
         self.d_ff = checked_layer_config(self).d_ff
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """The loaders' overrides come through here, and never reach `__init__`."""
+        _refuse_near_misses(kwargs)
+        return super().from_dict(config_dict, **kwargs)
+
+
+def _refuse_near_misses(given: dict[str, Any]) -> None:
+    """Other unknown keys pass, since transformers and its users keep their own in a config."""
+    config = BayesianTransformerConfig
+    known = [*inspect.signature(config.__init__).parameters, *config.attribute_map, "num_labels"]
+    for key in given:
+        if key not in known and not key.endswith("_token_id"):
+            for nearest in difflib.get_close_matches(key, known, n=1, cutoff=_NEAR):
+                raise ValueError(f"config has the unknown key {key!r}; did you mean {nearest!r}?")
 
 
 def checked_layer_config(config: BayesianTransformerConfig) -> BayesianLayerConfig:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bayesian_transformer import _validate
 from bayesian_transformer._averaging import PermutationAveraging
 from bayesian_transformer._decomposition import decompose_uncertainty
-from bayesian_transformer._lm_scoring import _evaluating
+from bayesian_transformer._modes import evaluating
 from bayesian_transformer.calibration import TemperatureScaler
 from bayesian_transformer.hf._convert_attention import BRANCHED, branch
 from bayesian_transformer.hf._convert_config import (
@@ -20,6 +20,8 @@ from bayesian_transformer.hf._convert_config import (
 )
 
 _TARGETS = ("labels", "start_positions", "end_positions")
+_TOKENIZED = ("input_ids", "attention_mask", "token_type_ids")
+_HEAD = "classifier.weight"
 
 
 class _Converted(nn.Module):
@@ -51,7 +53,8 @@ class _Converted(nn.Module):
                 f"{unmatched[0]} does not match between the checkpoint and its config; expected "
                 "a whole converted model, with the settings that it was saved with"
             )
-        if "calibrator.temperature" in absent:  # A new head: the loader left it uninitialised.
+        # A new head has no temperature yet: the checkpoint's is missing, or is the old head's.
+        if hasattr(model, "calibrator") and {"calibrator.temperature", _HEAD} & set(absent):
             model.calibrator = TemperatureScaler().to(model.device)
         return (model, info) if output_loading_info else model
 
@@ -70,8 +73,14 @@ class _Converted(nn.Module):
         if _validate.count("branch_layers", branch_layers) > depth:
             raise ValueError(f"branch_layers is {branch_layers}; expected 1 to {depth}")
         inputs = {name: value for name, value in inputs.items() if name not in _TARGETS}
+        for name, value in {"input_ids": input_ids, **inputs}.items():
+            if name in _TOKENIZED and not isinstance(value, Tensor | None):
+                raise TypeError(
+                    f"{name} is a {type(value).__name__}; expected a tensor: call the tokenizer "
+                    'with padding=True, return_tensors="pt"'
+                )
         inputs |= {BRANCHED: range(depth - branch_layers, depth), "return_dict": True}
-        with _evaluating(self):
+        with evaluating(self):
             outputs = self(input_ids, **inputs)
         return {
             name: value.unflatten(0, (self._k, -1)).transpose(0, 1)

@@ -35,6 +35,7 @@ class Network(PreTrainedModel):
     config: BayesianTransformerConfig
     base_model_prefix = "bayesian_transformer"
     accepts_loss_kwargs = True  # Trainer then passes num_items_in_batch.
+    supports_gradient_checkpointing = True
     _no_split_modules = ["BayesianExpectationTransformerLayer", "PoolingLayer"]  # noqa: RUF012
 
     embeddings: WordEmbeddings
@@ -49,6 +50,7 @@ class Network(PreTrainedModel):
         super().__init__(config)
         for name, part in _new_parts(config).items():
             self.add_module(name, part)
+        self.gradient_checkpointing = False  # transformers sets this
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -87,11 +89,16 @@ class Network(PreTrainedModel):
         return_uncertainty: bool = False,
         num_items_in_batch: Tensor | int | None = None,
         return_dict: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
     ) -> ClassifierOutput | tuple[Any, ...]:
         """Uncalibrated `logits` (B, classes) from the mean of the passes, and the `loss`.
 
         `return_uncertainty` adds the last layer's own `uncertainty`. `token_type_ids` is ignored.
         """
+        if output_attentions or output_hidden_states:
+            name = "output_attentions" if output_attentions else "output_hidden_states"
+            raise ValueError(f"{name} is True; expected False, as the classifier returns neither")
         check_ids(input_ids, self.config.vocab_size, dims=2)
         scored = return_uncertainty or labels is not None
         out = self._encode(input_ids, attention_mask, uncertainty=scored, passes=False)
@@ -108,8 +115,15 @@ class Network(PreTrainedModel):
         *earlier, last = self.layers
         x = self.embeddings(input_ids)
         for layer in earlier:
-            x = layer(x, mask)["hidden_states"]
-        return last(x, mask, uncertainty, passes)
+            x = self._run_layer(layer, x, mask)["hidden_states"]
+        return self._run_layer(last, x, mask, uncertainty, passes)
+
+    def _run_layer(self, layer: nn.Module, *inputs: Any) -> dict[str, Any]:
+        if self.gradient_checkpointing and self.training:
+            # Whatever was asked for: the reentrant kind would detach the tensors in the dict.
+            checkpoint: Any = self._gradient_checkpointing_func
+            return checkpoint(layer, *inputs, use_reentrant=False)
+        return layer(*inputs)
 
     def _loss(
         self,

@@ -10,19 +10,29 @@ ROWS = [('café, "fine"; ok', "good"), ("two\nlines", "bad")] * 10
 CLEAN = "text,label\n" + '"café, ""fine""; ok",good\n"two\nlines",bad\n' * 10
 
 
-def test_from_a_file_to_flagged_predictions(tmp_path, capsys):
+@pytest.mark.parametrize("pad_token", ["[PAD]", None])
+def test_from_a_file_to_flagged_predictions(tmp_path, capsys, pad_token):
     toy = importlib.import_module("tests.transformer.hf.toy")
     rows = zip(*toy.make_rows(1200), strict=True)
     (tmp_path / "a.csv").write_text(
         "Body;Kind\n" + "".join(f"{x};{toy.CUES[y]}\n" for x, y in rows)
     )
-    toy.make_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    tokenizer = toy.make_tokenizer()
+    tokenizer.pad_token = pad_token
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
     options = ["--text-column", "body", "--label-column", "kind", "--max-error-rate", "0.15"]
     options += ["--epochs", "1", "--tokenizer", str(tmp_path / "tokenizer")]
-    texts = ["w1 odd w2", "w3 bad w4 w5", "w1 w2 w3 w4"]
+    texts = ["w1 odd w2", "w3 bad w4 w5", *(" ".join(toy.FILLERS[i : i + 5]) for i in range(15))]
     example.main([str(tmp_path / "a.csv"), *texts, "--save", str(tmp_path / "model"), *options])
-    odd, bad, unsure = (line.split() for line in capsys.readouterr().out.splitlines()[-3:])
-    assert (odd[:2], bad[:2], unsure[0]) == (["ok", "odd"], ["ok", "bad"], "REVIEW")
+    odd, bad, *unsure = (line.split() for line in capsys.readouterr().out.splitlines()[-17:])
+    assert (odd[:2], bad[:2]) == (["ok", "odd"], ["ok", "bad"])
+    # The allowed error rate leaves room to answer some of the texts that have no cue.
+    assert sum(line[0] == "REVIEW" for line in unsure) > len(unsure) / 2
+
+
+def test_the_sampling_option_has_the_name_that_transformers_knows():
+    for name, value in (("group_by_length", True), ("train_sampling_strategy", "group_by_length")):
+        assert example.batches_of_like_length(type("Arguments", (), {name: None})) == {name: value}
 
 
 @pytest.mark.parametrize(

@@ -103,3 +103,26 @@ def test_bad_settings_are_refused(settings, message):
 def test_bad_input_is_refused(ids, labels, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make_model()(torch.tensor(ids), labels=torch.tensor(labels))
+
+
+@pytest.mark.parametrize("typo", ["k_permutation", "n_layer", "num_label", "hiden_size"])
+def test_a_misspelt_key_is_refused(typo, tmp_path):
+    with pytest.raises(ValueError, match=f"{typo!r}; did you mean"):
+        hf.BayesianTransformerConfig(**{typo: 4})
+    hf.BayesianTransformerConfig().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"{typo!r}; did you mean"):
+        hf.BayesianTransformerConfig.from_pretrained(tmp_path, **{typo: 4})
+
+
+def test_the_keys_of_transformers_and_of_users_are_kept():
+    model = make_model(intermediate_size=24, eos_token_id=2, mask_token_id=3, experiment="a")
+    assert model.classifier.in_features == 24
+    assert (model.config.eos_token_id, model.config.experiment) == (2, "a")
+
+
+@pytest.mark.parametrize("name", ["output_attentions", "output_hidden_states"])
+def test_extra_outputs_can_be_declined_but_not_had(name):
+    model, ids = make_model().eval(), random_ids(2, 5)
+    assert torch.equal(model(ids, **{name: False}).logits, model(ids).logits)
+    with pytest.raises(ValueError, match=f"{name} is True"):
+        model(ids, **{name: True})

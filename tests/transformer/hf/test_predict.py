@@ -41,6 +41,11 @@ def test_no_texts_and_empty_texts(trained, ids):
     assert out["probs"].isfinite().all() and out["unfamiliarity"].isfinite().all()
 
 
+def test_the_labels_of_a_batch_are_ignored():
+    model, ids = make_model(), random_ids(2, 5)
+    torch.testing.assert_close(model.predict(ids, labels=[0, 1]), model.predict(ids))
+
+
 def test_after_training_the_scores_find_errors_and_the_threshold_holds(trained):
     texts, labels = make_rows(900, seed=3)
     out = trained.predict(**make_tokenizer()(texts))

@@ -55,3 +55,18 @@ def test_a_resumed_run_anneals_as_the_whole_one(tmp_path, checkpoint):
         make_trainer(model, tmp_path, 16, callbacks=callbacks, **saving).train(resume)
         temperatures.append(model.layers[0].self_attn.averaging.generator.temperature)
     assert temperatures == pytest.approx([math.exp(-0.06)] * 2)
+
+
+@pytest.mark.parametrize("options", [None, {"use_reentrant": True}])
+def test_gradient_checkpointing_reruns_the_layers_for_the_same_update(tmp_path, options):
+    start, weights, calls = make_model(n_layers=2), [], []
+    for enabled in (False, True):
+        model = copy.deepcopy(start)
+        for layer in model.layers:
+            layer.register_forward_pre_hook(lambda *_, enabled=enabled: calls.append(enabled))
+        settings = {"gradient_checkpointing": enabled, "gradient_checkpointing_kwargs": options}
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        make_trainer(model, tmp_path, 8, optimizer, max_steps=1, **settings).train()
+        weights.append(dict(model.named_parameters()))
+    assert (calls.count(False), calls.count(True)) == (2, 4)
+    torch.testing.assert_close(*weights)
