@@ -49,7 +49,8 @@ def test_every_tensor_and_the_annealed_temperature_come_back(trained, tmp_path):
     for loaded in (model, load(tmp_path, dtype=torch.bfloat16)):
         assert loaded.review_threshold == trained.review_threshold is not None
         averaging = loaded.layers[0].self_attn.averaging
-        assert averaging.generator.temperature == pytest.approx(math.exp(-0.06))
+        rounding = 2 * torch.finfo(loaded.dtype).eps
+        assert averaging.generator.temperature == pytest.approx(math.exp(-0.06), rel=rounding)
         assert torch.equal(averaging.eval_key, trained.layers[0].self_attn.averaging.eval_key)
 
 
