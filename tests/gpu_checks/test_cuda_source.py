@@ -75,7 +75,7 @@ BUGS = {
         ("solver.cuh", "boards_ + turn % 2 * kMostWarps", "boards_"),
         ("FAILED", "ERROR: AddressSanitizer"),
     ),
-    "shared overrun": (("solver.cuh", "32 * columns", "31 * columns"), ("use-after-poison",)),
+    "shared overrun": (("solver.cuh", "32 * columns", "29 * columns"), ("use-after-poison",)),
     "global overrun": (("kernels.cu", "if (i < n) noisy", "noisy"), ("heap-buffer-overflow",)),
 }
 

@@ -32,12 +32,12 @@ def forward(p: Problem, out: Tensor, var: Tensor | None, saved: Tensor) -> Tenso
     config, tables = layout.configure(p), layout.unpack(p, saved)
     inputs, s = _inputs(p, tables, config), _scalars(p, config)
     _prepare(p, tables, inputs, config)
-    flags = _empty_flags(p, s, config) if config.shared else None
-    attention_forward[(len(p.query) * s.heads * _tiles(s, config),)](
+    flags = _empty_flags(p, s) if config.shared else None
+    attention_forward[(len(p.query) * s.heads * _tiles(s),)](
         inputs, s, strided(out), _optional(var, p), _optional(tables.mean, p), _optional(flags, p),
         p.reduce, config, **_options(config.rows, config),
     )  # fmt: skip
-    return None if flags is None else flags[:, :, :, 0, : _tiles(s, config)].permute(1, 2, 0, 3)
+    return None if flags is None else flags[:, :, :, 0, : _tiles(s)].permute(1, 2, 0, 3)
 
 
 def backward(
@@ -47,7 +47,7 @@ def backward(
     inputs, s = _inputs(p, tables, config), _scalars(p, config)
     reduce = "mean" if p.reduce == "mean_var" and grad_var is None else p.reduce
     upstream = _empty_upstream(p, s, grad_out, reduce, config)
-    attention_statistics[(len(p.query) * s.heads * _tiles(s, config),)](
+    attention_statistics[(len(p.query) * s.heads * _tiles(s),)](
         inputs, s, strided(grad_out), _optional(grad_var, p), _optional(tables.mean, p), upstream,
         reduce, config, **_options(config.rows, config),
     )  # fmt: skip
@@ -98,6 +98,7 @@ def _scalars(p: Problem, config: Config) -> Scalars:
     return Scalars(
         heads=heads,
         n=n,
+        odd_tiles=2 * ceil_div(n + config.shift, config.rows) + 1,
         passes=len(p.positions),
         radius=radius,
         margin=layout.margin(radius, config),
@@ -124,12 +125,12 @@ def _prepare(p: Problem, tables: Saved, inputs: Inputs, config: Config) -> None:
     )  # fmt: skip
 
 
-def _tiles(s: Scalars, config: Config) -> int:
-    return ceil_div(s.n + config.shift, config.rows)
+def _tiles(s: Scalars) -> int:
+    return s.odd_tiles // 2
 
 
-def _empty_flags(p: Problem, s: Scalars, config: Config) -> Tensor:
-    row = layout.aligned(_tiles(s, config))
+def _empty_flags(p: Problem, s: Scalars) -> Tensor:
+    row = layout.aligned(_tiles(s))
     return p.bias.new_empty(s.passes, len(p.query), s.heads, 1, row, dtype=torch.int32)
 
 
@@ -144,7 +145,7 @@ def _empty_upstream(
         stats=strided(p.bias.new_empty(stats)),
         grad=strided(grad),
         far_grad=strided(far_grad),
-        direct=_optional(_empty_flags(p, s, config) if config.shared else None, p),
+        direct=_optional(_empty_flags(p, s) if config.shared else None, p),
     )
 
 

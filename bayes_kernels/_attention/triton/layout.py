@@ -45,6 +45,7 @@ class Scalars(NamedTuple):
 
     heads: Any
     n: Any
+    odd_tiles: Any  # 2 * tiles + 1, which is neither. Dividing n in a kernel costs a register
     passes: Any
     radius: Any
     margin: Any  # a query's window holds every key up to this many tokens away

@@ -34,7 +34,7 @@ NEGLIGIBLE = tl.constexpr(1e-30)
 @triton.jit
 def _own_tile(s: Scalars, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The head and the tile. The last tiles start first: under a causal mask they take longest."""
-    tiles = tile_count(s, C)
+    tiles = tile_count(s)
     return tl.program_id(0) // tiles, tiles - 1 - tl.program_id(0) % tiles
 
 

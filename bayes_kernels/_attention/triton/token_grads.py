@@ -139,7 +139,7 @@ def _sweep_by_tile(
     far = without(first, last, low * C.rows - C.shift, high * C.rows - C.shift)
     dk, dv = _sweep_queries(x, up, dk, dv, k, v, start, far, x.s.passes, True, C)
     for m in range(x.s.passes):
-        first_direct, last_direct = hull(in_pass(up.direct, m), tile_count(x.s, C), 0)
+        first_direct, last_direct = hull(in_pass(up.direct, m), tile_count(x.s), 0)
         for tile in range(tl.minimum(low, first_direct), tl.maximum(high, last_direct)):
             if ((tile >= low) & (tile < high)) | took_direct(up, m, tile):
                 begin = tile * C.rows - C.shift

@@ -67,9 +67,9 @@ def hull(row: Strided, size: tl.tensor, ABSENT: tl.constexpr) -> tuple[tl.tensor
 
 
 @triton.jit
-def tile_count(s: Scalars, C: tl.constexpr) -> tl.tensor:
+def tile_count(s: Scalars) -> tl.tensor:
     """Of queries, for each head."""
-    return tl.cdiv(s.n + C.shift, C.rows)
+    return s.odd_tiles >> 1
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def window_of(x: Head, tile: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.
 @triton.jit
 def tiles_around(x: Head, j: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The range of the tiles of queries whose windows hold key j."""
-    last = tl.minimum(tile_of(j + x.s.margin, C) + 1, tile_count(x.s, C))
+    last = tl.minimum(tile_of(j + x.s.margin, C) + 1, tile_count(x.s))
     return tile_of(tl.maximum(j - x.s.margin, 0), C), last
 
 
