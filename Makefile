@@ -38,7 +38,7 @@ ifneq ($(HAS_GPU),)
 	$(BIN)/python -c "import sys, torch; sys.exit(not torch.version.cuda)" || \
 		$(INSTALL) "$(subst ==,===,$(TORCH))"
 endif
-	$(INSTALL) --editable .
+	$(INSTALL) --editable . scipy
 	@touch $@
 
 .venv/.dev: .venv/.base

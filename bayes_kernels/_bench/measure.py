@@ -13,6 +13,7 @@ import torch
 Work = Callable[[], object]
 _SAMPLE_SECONDS = 0.02
 _FEWEST_ROUNDS = 5
+_SLOW_SECONDS = 2.0  # where every call on the CPU takes longer, one round is enough
 _WARM_UP_CALLS = 5  # on a GPU: compilation, the caching allocator and the clocks
 
 
@@ -51,10 +52,12 @@ def seconds_per_call(work: Work, device: str, calls: int = 1) -> float:
 
 def interleaved(works: Mapping[str, Work], device: str, seconds: float) -> dict[str, list[float]]:
     """Seconds a call, for each round. All take turns, so that they share the machine's noise."""
-    calls = {}
-    for name, work in works.items():
-        seconds_per_call(work, device, _WARM_UP_CALLS if device.startswith("cuda") else 1)
-        calls[name] = max(1, round(_SAMPLE_SECONDS / seconds_per_call(work, device)))
+    warm_up = _WARM_UP_CALLS if device.startswith("cuda") else 1
+    first = {name: seconds_per_call(work, device, warm_up) for name, work in works.items()}
+    if min(first.values()) > _SLOW_SECONDS and warm_up == 1:
+        return {name: [taken] for name, taken in first.items()}
+    once = {name: seconds_per_call(work, device) for name, work in works.items()}
+    calls = {name: max(1, round(_SAMPLE_SECONDS / once[name])) for name in works}
     times: dict[str, list[float]] = {name: [] for name in works}
     names, rounds, end = list(works), 0, time.perf_counter() + seconds
     while rounds < _FEWEST_ROUNDS or time.perf_counter() < end:
