@@ -90,7 +90,8 @@ def test_only_the_variance_is_differentiated(target):
     case = Case()
     weigh = case.weigh
     case.weigh = lambda outputs: weigh(outputs[1:])
-    case.check(target)
+    # The bias gradient is small here, but still sums the rounding of every row's g.v - g.o.
+    case.check(target, floor=128)
 
 
 def test_offsets_past_two_to_the_31(target):
