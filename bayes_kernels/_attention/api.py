@@ -16,7 +16,8 @@ def permuted_attention(
     query: Tensor, key: Tensor, value: Tensor, positions: Tensor, bias: Tensor,
     attn_mask: Tensor | None = ..., dropout_p: float = ..., is_causal: bool = ..., *,
     scale: float | None = ..., reduce: Literal["mean", "none"] = ...,
-    relaxed: Tensor | None = ..., ranks: Tensor | None = ..., backend: str | None = ...,
+    relaxed: Tensor | None = ..., ranks: Tensor | None = ..., query_mask: Tensor | None = ...,
+    backend: str | None = ...,
 ) -> Tensor: ...  # fmt: skip
 
 
@@ -25,7 +26,8 @@ def permuted_attention(
     query: Tensor, key: Tensor, value: Tensor, positions: Tensor, bias: Tensor,
     attn_mask: Tensor | None = ..., dropout_p: float = ..., is_causal: bool = ..., *,
     scale: float | None = ..., reduce: Literal["mean_var"],
-    relaxed: Tensor | None = ..., ranks: Tensor | None = ..., backend: str | None = ...,
+    relaxed: Tensor | None = ..., ranks: Tensor | None = ..., query_mask: Tensor | None = ...,
+    backend: str | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
 
@@ -43,6 +45,7 @@ def permuted_attention(
     reduce: str = "mean",
     relaxed: Tensor | None = None,
     ranks: Tensor | None = None,
+    query_mask: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Self-attention with a relative-position bias, under k orders of the tokens.
@@ -63,16 +66,24 @@ def permuted_attention(
             receives the derivative for putting token i in token j's slot, within each block of
             N ranks.
         ranks: (B, n), numbering each sample's real tokens, with -1 for padding. Default 0...n-1.
+        query_mask: (B, n) boolean. Where it is False the results are zero, no gradient flows
+            from them, and the query may hold anything. On the CPU those rows cost no work.
         backend: None for the fastest that fits, or the name of one, which never falls back.
     """
     checks.check_tensors(
         {"query": query, "key": key, "value": value, "positions": positions, "bias": bias},
-        optional={"attn_mask": attn_mask, "relaxed": relaxed, "ranks": ranks},
+        optional={
+            "attn_mask": attn_mask,
+            "relaxed": relaxed,
+            "ranks": ranks,
+            "query_mask": query_mask,
+        },
     )
     query, key, value = _autocast(query), _autocast(key), _autocast(value)
     attn_mask = None if attn_mask is None else _autocast(attn_mask)
     checks.check_inputs(query, key, value, positions, bias)
     checks.check_mask(attn_mask, query)
+    checks.check_query_mask(query_mask, query)
     checks.check_relaxed(relaxed, ranks, query, positions)
     checks.check_options(dropout_p, scale, reduce)
     batch, _, n, head_size = query.shape
@@ -103,10 +114,17 @@ def permuted_attention(
         head_size**-0.5 if scale is None else float(scale),
         reduce,
     )
-    out, var = (
-        reference.run(problem) if backend == "reference" else fused.run(*problem, backend)[:2]
-    )
+    out, var = _run(problem, query_mask, backend)
     return (out, var) if reduce == "mean_var" else out
+
+
+def _run(p: Problem, query_mask: Tensor | None, backend: str) -> tuple[Tensor, Tensor]:
+    if query_mask is None or backend == "cpu":
+        p = p._replace(query_mask=query_mask)
+        return reference.run(p) if backend == "reference" else fused.run(*p, backend)[:2]
+    wanted = query_mask[:, None, :, None]
+    out, var = _run(p._replace(query=p.query.where(wanted, 0)), None, backend)
+    return out.where(wanted, 0), var.where(wanted, 0) if p.reduce == "mean_var" else var
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -65,6 +65,14 @@ def check_mask(mask: Tensor | None, query: Tensor) -> None:
         raise _bad_shape("attn_mask", mask, f"one that broadcasts to (B, H, n, n) = {full}")
 
 
+def check_query_mask(query_mask: Tensor | None, query: Tensor) -> None:
+    if query_mask is None:
+        return
+    _check_dtype("query_mask", query_mask, (torch.bool,))
+    if query_mask.shape != (query.shape[0], query.shape[2]):
+        raise _bad_shape("query_mask", query_mask, f"(B, n) = {query.shape[0], query.shape[2]}")
+
+
 def check_relaxed(
     relaxed: Tensor | None, ranks: Tensor | None, query: Tensor, positions: Tensor
 ) -> None:

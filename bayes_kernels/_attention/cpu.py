@@ -70,6 +70,7 @@ def _native_problem(module: ModuleType, p: Problem) -> Any:
         positions=view(p.positions.expand(-1, batch, -1)),
         ranks=view(p.ranks),
         mask=view(None if p.mask is None else p.mask.expand(batch, heads, n, n)),
+        query_mask=view(p.query_mask),
         block=0 if p.relaxed is None else p.relaxed.shape[1],
         log_cap=RELAXED_LOG_CAP,
         dropout_key=(0, 0) if p.dropout_key is None else p.dropout_key.tolist(),

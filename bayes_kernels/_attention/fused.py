@@ -6,7 +6,8 @@ A backend module defines, besides what `_backends` asks for:
 - `forward(problem, out, var, saved)`, which fills them in. `var` is None unless it is asked for;
 - `backward(problem, saved, grad_out, grad_var, grads)`, which fills in `grads`.
 
-Neither is called on empty inputs.
+Neither is called on empty inputs. Only the CPU kernel is given a `query_mask`: for the other
+backends, the public function applies it.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from bayes_kernels._library import define_op
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor bias, Tensor? relaxed, Tensor positions, "
     "Tensor? ranks, Tensor? mask, Tensor? dropout_key, float dropout_p, bool is_causal, "
-    "float scale, str reduce, str backend"
+    "float scale, str reduce, Tensor? query_mask, str backend"
 )
 _N_TENSORS = Problem._fields.index("dropout_p")
 
@@ -93,8 +94,8 @@ _run_backward = define_op(
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(output[2], *inputs[:_N_TENSORS])
-    ctx.options = inputs[_N_TENSORS:]
+    *ctx.options, query_mask, ctx.backend = inputs[_N_TENSORS:]
+    ctx.save_for_backward(output[2], query_mask, *inputs[:_N_TENSORS])
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)  # a variance that the loss ignores then costs nothing
 
@@ -102,8 +103,8 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 def _differentiate(
     ctx: Any, grad_out: Tensor | None, grad_var: Tensor | None, _: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    saved, *tensors = ctx.saved_tensors
-    p, backend = Problem(*tensors, *ctx.options[:-1]), ctx.options[-1]
+    saved, query_mask, *tensors = ctx.saved_tensors
+    p = Problem(*tensors, *ctx.options)._replace(query_mask=query_mask)
     if p.reduce != "mean_var":
         grad_var = None
     if grad_out is None and grad_var is None:
@@ -112,7 +113,7 @@ def _differentiate(
         grad_out = torch.zeros_like(p.query)
     if not ctx.needs_input_grad[Problem._fields.index("relaxed")]:
         p = p._replace(relaxed=None, ranks=None)
-    *grads, relaxed = _run_backward(saved, grad_out, grad_var, *p, backend)
+    *grads, relaxed = _run_backward(saved, grad_out, grad_var, *p, ctx.backend)
     grads.append(None if p.relaxed is None else relaxed.to(p.relaxed.dtype))
     return *grads, *(None,) * (len(p) + 1 - len(grads))
 

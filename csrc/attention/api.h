@@ -19,6 +19,7 @@ struct Problem {
   View positions;          // (k, B, n) i64
   View ranks;              // (B, n) i64, present if block > 0
   View mask;               // (B, H, n, n), boolean or additive; optional
+  View query_mask;         // (B, n) boolean; optional. The other queries are never read
   int64_t block = 0;       // N of `relaxed`, or 0 if its gradient is not wanted
   float log_cap = 0;       // bounds the bias and the log weights in that gradient
   std::array<uint32_t, 2> dropout_key = {};

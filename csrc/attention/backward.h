@@ -25,18 +25,10 @@ class Backward {
     for (int64_t r = 0; r < head_.band; ++r)
       factors_[r] = head_.bias_overflows ? 0 : std::exp(head_.bias[r]);
 
-    int64_t unranked = p_.n;
-    if (p_.block) {
-      unranked = s_.block.start_head(tokens_);
-      for (int64_t rank = 0; rank < p_.n; rank += p_.block) {
-        s_.block.start_block(rank);
-        run_tiles(s_.block.tokens, s_.block.size, true);
-        s_.block.finish_block(relaxed_sums);
-      }
-    } else {
-      std::iota(&tokens_[0], tokens_ + p_.n, 0);
-    }
-    run_tiles(tokens_, unranked, false);
+    s_.block.start_head(relaxed_sums);
+    const int64_t count = list_queries();
+    for (int64_t start = 0; start < count; start += kTile) run_tile(tokens_ + start, count - start);
+    s_.block.flush();
 
     write_by_key(grads_.key, grad_keys_);
     write_by_key(grads_.value, s_.grad_values);
@@ -44,23 +36,67 @@ class Backward {
   }
 
  private:
-  void run_tiles(const int32_t* tokens, int64_t count, bool in_block) {
+  // Lists the queries that have a gradient, block by block, and writes zeros for the others.
+  int64_t list_queries() {
+    int64_t count = 0;
+    const auto add = [&](int64_t token) {
+      if (head_.is_query(token) && has_gradient(token)) tokens_[count++] = token;
+      else head_.write_zeros(grads_.query, grads_.query.at(head_.b, head_.h, token), 3);
+    };
+    for (int64_t rank = 0; p_.block && rank < p_.n; ++rank)
+      if (s_.block.token_of_rank(rank) >= 0) add(s_.block.token_of_rank(rank));
+    for (int64_t token = 0; token < p_.n; ++token)
+      if (s_.block.rank(token) < 0) add(token);
+    return count;
+  }
+
+  bool has_gradient(int64_t token) const {
+    const View &out = s_.upstream.out, &var = s_.upstream.var;
+    const int64_t b = head_.b, h = head_.h;
+    head_.prefetch(out, out.at(0, b, h, std::min(token + Head::kRowsAhead, p_.n - 1)));
+    for (int64_t m = 0; m < (p_.reduce == Reduce::none ? p_.passes : 1); ++m)
+      if (!is_zero(out, out.at(m, b, h, token), 4)) return true;
+    return var && !is_zero(var, var.at(b, h, token), 3);
+  }
+
+  bool is_zero(const View& view, int64_t offset, int axis) const {
+    float* row = grad_queries_;
+    head_.read(view, offset, axis, row);
+    UVec bits{};
+    for (int64_t c = 0; c < head_.width; c += kLanes) bits |= bit_cast<UVec>(load(row + c));
+    return reduce_max(bits << 1 == 0 ? Vec{} : splat(1)) == 0;  // the shift drops the sign
+  }
+
+  void run_tile(const int32_t* tokens, int64_t remaining) {
     const Tile& tile = s_.tile;
     const int64_t width = head_.width;
-    for (int64_t start = 0; start < count; start += kTile) {
-      s_.tile.compute(tokens + start, count - start);
-      s_.first_member = in_block ? start : -1;
-      fill(s_.grad_factor, head_.band);
-      formula_.compute();
-      for (int64_t r = 0; r < head_.band; ++r) s_.grad_bias[r] += factors_[r] * s_.grad_factor[r];
+    s_.tile.compute(tokens, remaining);
+    fill(s_.grad_factor, head_.band);
+    formula_.compute();
+    for (int64_t r = 0; r < head_.band; ++r) s_.grad_bias[r] += factors_[r] * s_.grad_factor[r];
+    finish_runs();
 
-      const float* grad_scores = s_.grad_scores;
-      gemm(tile.limit, width, tile.size, {grad_scores, kTile, 1}, tile.queries, grad_keys_, true);
-      gemm(tile.size, width, tile.limit, {grad_scores, 1, kTile}, head_.keys, grad_queries_);
-      scale_row(grad_queries_, p_.scale, grad_queries_, tile.size * width);
-      for (int i = 0; i < tile.size; ++i)
-        write(grads_.query, tile.tokens[i], grad_queries_ + i * width);
+    const float* grad_scores = s_.grad_scores;
+    gemm(tile.limit, width, tile.size, {grad_scores, kTile, 1}, tile.queries, grad_keys_, true);
+    gemm(tile.size, width, tile.limit, {grad_scores, 1, kTile}, head_.keys, grad_queries_);
+    scale_row(grad_queries_, p_.scale, grad_queries_, tile.size * width);
+    for (int i = 0; i < tile.size; ++i)
+      write(grads_.query, tile.tokens[i], grad_queries_ + i * width);
+  }
+
+  void finish_runs() {
+    const Tile& tile = s_.tile;
+    const auto rank = [&](int i) { return s_.block.rank(tile.tokens[i]); };
+    int begin = 0;
+    while (begin < tile.size && rank(begin) >= 0) {
+      const int64_t first_rank = rank(begin) / p_.block * p_.block;
+      int end = begin + 1;
+      while (end < tile.size && rank(end) >= 0 && rank(end) < first_rank + p_.block) ++end;
+      s_.block.enter(first_rank);
+      formula_.finish({begin, end, true});
+      begin = end;
     }
+    formula_.finish({begin, tile.size, false});
   }
 
   void write(const View& view, int64_t token, const float* row) const {

@@ -22,6 +22,7 @@ Problem make_problem(const py::kwargs& given) {
   p.positions = to_view(given["positions"]);
   p.ranks = to_view(given["ranks"]);
   p.mask = to_view(given["mask"]);
+  p.query_mask = to_view(given["query_mask"]);
   p.block = given["block"].cast<int64_t>();
   p.log_cap = given["log_cap"].cast<float>();
   p.dropout_key = {key[0].cast<uint32_t>(), key[1].cast<uint32_t>()};

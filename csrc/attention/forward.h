@@ -10,7 +10,7 @@ class Forward {
  public:
   Forward(const Problem& p, const Outputs& outputs)
       : p_(p), outputs_(outputs), head_(p), tile_(head_), direct_(tile_), totals_(tile_),
-        passes_(tile_, direct_, totals_), mean_(kTile * head_.width),
+        passes_(tile_, direct_, totals_), queries_(p.n), mean_(kTile * head_.width),
         variance_(kTile * head_.width) {}
 
   int64_t direct_rows() const { return direct_.rows_done; }
@@ -18,11 +18,14 @@ class Forward {
   // Computes every `stride`-th tile of a head from `first` on, which balances causal work.
   void run(int64_t head, int64_t first, int64_t stride) {
     head_.select(head);
-    for (int64_t start = first * kTile; start < p_.n; start += stride * kTile) {
-      int32_t tokens[kTile];
-      std::iota(tokens, tokens + kTile, start);
-      tile_.compute(tokens, p_.n - start);
-      prefetch(start, stride);
+    int64_t count = 0;
+    for (int64_t token = 0; token < p_.n; ++token) {
+      if (head_.is_query(token)) queries_[count++] = token;
+      else if (first == 0) write_zeros(token);
+    }
+    for (int64_t start = first * kTile; start < count; start += stride * kTile) {
+      tile_.compute(queries_ + start, count - start);
+      prefetch(start + stride * kTile, count);
       passes_.compute();
       if (p_.reduce != Reduce::none) passes_.moments(mean_, variance_);
       for (int i = 0; i < tile_.size; ++i) write(i);
@@ -31,14 +34,21 @@ class Forward {
 
  private:
   // This tile's results, and the next one's queries.
-  BK_INLINE void prefetch(int64_t start, int64_t stride) const {
+  BK_INLINE void prefetch(int64_t next, int64_t count) const {
     const View &out = outputs_.out, &var = outputs_.var;
     const int64_t b = head_.b, h = head_.h;
-    for (int64_t token = start; token < start + tile_.size; ++token) {
-      head_.prefetch(out, out.at(0, b, h, token));
-      if (var) head_.prefetch(var, var.at(b, h, token));
-      head_.prefetch(p_.query, p_.query.at(b, h, std::min(token + stride * kTile, p_.n - 1)));
+    for (int i = 0; i < tile_.size; ++i) {
+      head_.prefetch(out, out.at(0, b, h, tile_.tokens[i]));
+      if (var) head_.prefetch(var, var.at(b, h, tile_.tokens[i]));
+      head_.prefetch(p_.query, p_.query.at(b, h, queries_[std::min(next + i, count - 1)]));
     }
+  }
+
+  void write_zeros(int64_t token) const {
+    const View &out = outputs_.out, &var = outputs_.var;
+    for (int64_t m = 0; m < (p_.reduce == Reduce::none ? p_.passes : 1); ++m)
+      head_.write_zeros(out, out.at(m, head_.b, head_.h, token), 4);
+    if (var) head_.write_zeros(var, var.at(head_.b, head_.h, token), 3);
   }
 
   void write(int i) {
@@ -60,6 +70,7 @@ class Forward {
   DirectRow direct_;
   Totals totals_;
   Passes passes_;
+  Buffer<int32_t> queries_;
   Buffer<float> mean_, variance_;  // [query][width]
 };
 

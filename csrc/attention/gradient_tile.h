@@ -6,6 +6,12 @@
 
 namespace bk::BK_ISA {
 
+// Adjacent queries of a tile that are in one block, or in none.
+struct Run {
+  int begin, end;
+  bool in_block;
+};
+
 // With g_m the gradient of pass m's output o_m, Z_m its total and kept the weights after dropout,
 // the derivative in the factor 1 + w of a pair (i, j) is
 //
@@ -20,7 +26,6 @@ struct GradientTile {
   DirectRow direct;
   Totals totals;
   RelaxedBlock block;
-  int64_t first_member = -1;  // the tile's place in `block`, or -1 outside any
 
   Buffer<float> grad_scores;  // [key][query]
   Buffer<float> grad_values;  // [key][width], summed over the head's tiles
@@ -32,7 +37,8 @@ struct GradientTile {
       : p(problem), upstream(upstream_gradients), head(p), tile(head), direct(tile), totals(tile),
         block(head), grad_scores((p.n + 1) * kTile), grad_values((p.n + 1) * head.width),
         grad_factor(round_up(head.band, kLanes)), grad_bias(head.band), centres(p.passes * kTile),
-        slopes_(p.n) {
+        slopes_(p.n), discarded_(round_up(p.n, kLanes)) {
+    fill(discarded_, round_up(p.n, kLanes));
     fill(grad_scores, (p.n + 1) * kTile);  // bands add zeros to rows beyond the limit
   }
 
@@ -41,31 +47,42 @@ struct GradientTile {
     head.read(upstream.out, upstream.out.at(m, head.b, head.h, tile.tokens[i]), 4, row);
   }
 
-  // Writes A_m for the block's keys. product(member, at, i) is kept g_m . v for a vector of
-  // queries from i on, whose weights start at `at`.
+  // Adds A_m to the block. product(member, at, i) is kept g_m . v for a vector of queries from
+  // i on, whose weights start at `at`.
   template <class Product>
-  BK_INLINE void fill_block(int64_t m, const Product& product) {
-    for (int i = 0; i < kTile; i += kLanes) {
+  BK_INLINE void add_to_block(int64_t m, Run run, const Product& product) {
+    for (int i = run.begin / kLanes * kLanes; i < run.end; i += kLanes) {
       const Vec inverse = load(totals.inverse + m * kTile + i);
       const Vec centre = load(centres + m * kTile + i);
-      for (int64_t l = 0; l < block.size; ++l) {
-        const int64_t at = int64_t{block.keys[l]} * kTile + i;
-        store(block.derivatives(m, l) + first_member + i,
-              (product(l, at, i) - centre * load(tile.weights + at)) * inverse);
+      float* rows[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const bool in_run = run.begin <= i + lane && i + lane < run.end;
+        rows[lane] = in_run ? block.derivatives(m, tile.tokens[i + lane]) : discarded_;
+      }
+      for (int64_t first = 0; first < block.size; first += kLanes) {
+        Vec square[kLanes];
+        BK_UNROLL for (int l = 0; l < kLanes; ++l) {
+          const int64_t at = int64_t{block.keys[first + l]} * kTile + i;
+          square[l] = (product(first + l, at, i) - centre * load(tile.weights + at)) * inverse;
+        }
+        transpose(square);
+        BK_UNROLL for (int lane = 0; lane < kLanes; ++lane)
+          store(rows[lane] + first, load(rows[lane] + first) + square[lane]);
       }
     }
   }
 
-  // Adds all that the direct rows contribute. grad_out(m, i) is g_m for query i.
+  // Adds all that a run's direct rows contribute. grad_out(m, i) is g_m for query i.
   template <class GradOut>
-  void add_direct_rows(const GradOut& grad_out) {
+  void add_direct_rows(Run run, const GradOut& grad_out) {
     totals.for_direct_rows([&](int64_t m, int i) {
-      if (direct.compute(m, i)) add_direct(m, i, grad_out(m, i));
+      if (run.begin <= i && i < run.end && direct.compute(m, i))
+        add_direct(m, i, grad_out(m, i), run.in_block);
     });
   }
 
  private:
-  void add_direct(int64_t m, int i, const float* grad_out) {
+  void add_direct(int64_t m, int i, const float* grad_out, bool in_block) {
     const int64_t width = head.width;
     const float* softmax = direct.softmax;
     double sum = 0;
@@ -83,15 +100,16 @@ struct GradientTile {
     const int32_t* near = head.near(m, tile.tokens[i]);
     for (int64_t r = 0; r < head.band; ++r)
       if (near[r] < tile.limit) grad_bias[r] += softmax[near[r]] * slopes_[near[r]];
-    for (int64_t l = 0; first_member >= 0 && l < block.size; ++l) {
+    for (int64_t l = 0; in_block && l < block.size; ++l) {
       const int64_t j = block.keys[l];
       if (j >= tile.limit) continue;
       const float log_weight = std::min(tile.scores[j * kTile + i] - direct.log_total, p.log_cap);
-      block.derivatives(m, l)[first_member + i] = std::exp(log_weight) * slopes_[j];
+      block.derivatives(m, tile.tokens[i])[l] += std::exp(log_weight) * slopes_[j];
     }
   }
 
-  Buffer<float> slopes_;  // [key]: the loss's slope in each weight of a direct row
+  Buffer<float> slopes_;     // [key]: the loss's slope in each weight of a direct row
+  Buffer<float> discarded_;  // [member]: takes A for the queries outside a run
 };
 
 }  // namespace bk::BK_ISA

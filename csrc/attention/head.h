@@ -9,6 +9,9 @@ namespace bk::BK_ISA {
 // A "key" is an index into the tokens that some query attends to; padding is left out, so it
 // costs nothing and may hold NaN. Key `count` is a dummy of zeros, for every slot without a key.
 struct Head {
+  // A layer's heads are interleaved, and the hardware does not foresee rows so far apart.
+  static constexpr int64_t kRowsAhead = 8;
+
   const Problem& p;
   const int64_t width;   // d, rounded up to whole vectors
   const int64_t radius;  // R, less the offsets that n tokens cannot reach
@@ -64,6 +67,10 @@ struct Head {
     return key_in_slot_ + m * (p.n + band) + slot(m, token);
   }
 
+  bool is_query(int64_t token) const {
+    return !p.query_mask || p.query_mask.as<uint8_t>()[p.query_mask.at(b, token)];
+  }
+
   // The additive mask between two tokens.
   float mask(int64_t query, int64_t key) const {
     const int64_t at = p.mask.at(b, h, query, key);
@@ -85,6 +92,10 @@ struct Head {
     store_row(view, offset, view.stride[axis], p.d, row);
   }
 
+  void write_zeros(const View& view, int64_t offset, int axis) const {
+    write(view, offset, axis, values + count * width);
+  }
+
   // Starts fetching d numbers. Inlined, since GCC drops a call that only prefetches.
   BK_INLINE void prefetch(const View& view, int64_t offset) const {
     const int64_t bytes = view.dtype == Dtype::f32 ? 4 : 2;
@@ -93,8 +104,6 @@ struct Head {
   }
 
  private:
-  // A layer's heads are interleaved, and the hardware does not foresee rows so far apart.
-  static constexpr int64_t kRowsAhead = 8;
   // Up to this bias, a weight that underflowed without it is negligible with it too.
   static constexpr float kLargestSplitBias = 30;
 

@@ -24,9 +24,12 @@ class MeanGradient {
     for (int64_t m = 0; m < p_.passes; ++m)
       for (int i = 0; i < tile_.size; i += kGroup) add_band(m, i);
     gemm(tile_.limit, head_.width, tile_.size, {mix_, kTile, 1}, grad_out_, s_.grad_values, true);
-    for (int64_t m = 0; s_.first_member >= 0 && m < p_.passes; ++m)
-      s_.fill_block(m, [&](int64_t, int64_t at, int) { return load(products_ + at); });
-    s_.add_direct_rows([&](int64_t, int i) { return grad_out_ + i * head_.width; });
+  }
+
+  void finish(Run run) {
+    for (int64_t m = 0; run.in_block && m < p_.passes; ++m)
+      s_.add_to_block(m, run, [&](int64_t, int64_t at, int) { return load(products_ + at); });
+    s_.add_direct_rows(run, [&](int64_t, int i) { return grad_out_ + i * head_.width; });
   }
 
  private:

@@ -12,8 +12,8 @@ class PassGradient {
       : s_(shared), p_(shared.p), head_(shared.head), tile_(shared.tile),
         passes_(tile_, s_.direct, s_.totals), pooled_(kTile * head_.width),
         rows_(2 * head_.width), mean_(kTile * head_.width), variance_(kTile * head_.width),
-        block_values_(std::min(p_.block, p_.n) * head_.width),
-        block_products_(std::min(p_.block, p_.n) * kTile) {}
+        block_values_(round_up(std::min(p_.block, p_.n), kLanes) * head_.width),
+        block_products_(round_up(std::min(p_.block, p_.n), kLanes) * kTile) {}
 
   void compute() {
     passes_.compute();
@@ -23,8 +23,11 @@ class PassGradient {
     for (int i = 0; i < kTile; ++i) replace_outputs_by_gradients(i);
     add_shared();
     add_bands();
-    if (s_.first_member >= 0) fill_block();
-    s_.add_direct_rows([&](int64_t m, int i) { return passes_.row(m, i); });
+  }
+
+  void finish(Run run) {
+    if (run.in_block) add_to_block(run);
+    s_.add_direct_rows(run, [&](int64_t m, int i) { return passes_.row(m, i); });
   }
 
  private:
@@ -109,14 +112,14 @@ class PassGradient {
     }
   }
 
-  void fill_block() {
+  void add_to_block(Run run) {
     const RelaxedBlock& block = s_.block;
-    const int64_t width = head_.width;
-    for (int64_t l = 0; s_.first_member == 0 && l < block.size; ++l)
+    const int64_t width = head_.width, members = round_up(block.size, kLanes);
+    for (int64_t l = 0; l < members; ++l)
       copy_row(head_.values + block.keys[l] * width, 1, block_values_ + l * width, 1, width);
     for (int64_t m = 0; m < p_.passes; ++m) {
-      tile_.multiply(block_values_, block.size, passes_.row(m, 0), block_products_);
-      s_.fill_block(m, [&](int64_t l, int64_t at, int i) {
+      tile_.multiply(block_values_, members, passes_.row(m, 0), block_products_);
+      s_.add_to_block(m, run, [&](int64_t l, int64_t at, int i) {
         return load(tile_.kept + at) * load(block_products_ + l * kTile + i);
       });
     }

@@ -12,74 +12,92 @@
 
 namespace bk::BK_ISA {
 
-// The tokens of the current block are its "members", numbered in the order of their ranks.
+// A block's "members" are numbered by rank % N. The derivative is linear in A, so blocks whose
+// members lie alike add up their A and share the rest. In a layer, all full blocks lie alike.
 class RelaxedBlock {
  public:
-  int64_t size = 0;
-  Buffer<int32_t> tokens, keys;  // [member]
+  int64_t size = 0;      // the members, up to the last that is there
+  Buffer<int32_t> keys;  // [member], in whole vectors: the dummy key where there is no token
 
   explicit RelaxedBlock(const Head& head)
-      : tokens(std::min(head.p.block, head.p.n)),
-        keys(std::min(head.p.block, head.p.n)),
+      : keys(round_up(std::min(head.p.block, head.p.n), kLanes)),
         head_(head),
         p_(head.p),
-        pitch_(round_up(std::min(p_.block, p_.n), kTile)),
+        pitch_(round_up(std::min(p_.block, p_.n), kLanes)),
         token_of_rank_(p_.n),
-        index_(pitch_),
         member_in_slot_(p_.n + head.band),
         terms_(2 * head.band),
         capped_(head.band),
-        by_key_(p_.passes * pitch_ * pitch_),
-        by_query_(pitch_ * pitch_),
+        by_query_(p_.passes * pitch_ * pitch_),
+        by_key_(pitch_ * pitch_),
         row_(pitch_) {
     std::fill_n(&member_in_slot_[0], p_.n + head.band, -1);
-    fill(by_key_, p_.passes * pitch_ * pitch_);
+    fill(by_query_, p_.passes * pitch_ * pitch_);
+    slots_.reserve(p_.passes * pitch_);
+    new_slots_.reserve(p_.passes * pitch_);
   }
 
-  // Reads the head's ranks, and lists the tokens that have none. Returns their number.
-  int64_t start_head(int32_t* unranked) {
-    int64_t count = 0;
+  // -1 for a token in no block.
+  int64_t rank(int64_t token) const {
+    return p_.block ? p_.ranks.as<int64_t>()[p_.ranks.at(head_.b, token)] : -1;
+  }
+
+  // -1 for a rank that no token has.
+  int32_t token_of_rank(int64_t rank) const { return token_of_rank_[rank]; }
+
+  // The head's share is added to `sums`, which is (k, N, N) with j before i.
+  void start_head(float* sums) {
+    sums_ = sums;
+    first_rank_ = -1;
     std::fill_n(&token_of_rank_[0], p_.n, -1);
-    for (int64_t token = 0; token < p_.n; ++token) {
-      const int64_t rank = p_.ranks.as<int64_t>()[p_.ranks.at(head_.b, token)];
-      (rank < 0 ? unranked[count++] : token_of_rank_[rank]) = token;
-    }
-    for (int64_t r = 0; r < head_.band; ++r)
+    for (int64_t token = 0; token < p_.n; ++token)
+      if (rank(token) >= 0) token_of_rank_[rank(token)] = token;
+    for (int64_t r = 0; p_.block && r < head_.band; ++r)
       capped_[r] = std::expm1(std::min(head_.bias[r], p_.log_cap));
-    return count;
   }
 
-  void start_block(int64_t first_rank) {
-    size = 0;
-    for (int64_t rank = first_rank; rank < std::min(first_rank + p_.block, p_.n); ++rank) {
-      if (token_of_rank_[rank] < 0) continue;
-      tokens[size] = token_of_rank_[rank];
-      keys[size] = head_.key_of[tokens[size]];
-      index_[size++] = rank - first_rank;
-    }
+  // Makes the block that starts at this rank the current one. It must hold a token.
+  void enter(int64_t first_rank) {
+    if (first_rank == first_rank_) return;
+    first_rank_ = first_rank;
+    const int32_t* tokens = token_of_rank_ + first_rank;
+    int64_t count = std::min(p_.block, p_.n - first_rank);
+    while (tokens[count - 1] < 0) --count;
+    for (int64_t l = 0; l < round_up(count, kLanes); ++l)
+      keys[l] = l < count && tokens[l] >= 0 ? head_.key_of[tokens[l]] : head_.count;
+    find_slots(tokens, count);
+    if (new_slots_ == slots_) return;
+    flush();
+    slots_.swap(new_slots_);
+    size = count;
   }
 
-  // A in pass m, for one member as the key and every member as the query.
-  float* derivatives(int64_t m, int64_t member) const {
-    return by_key_ + (m * pitch_ + member) * pitch_;
+  // A in pass m, for one token as the query and every member as the key. Callers add to it.
+  float* derivatives(int64_t m, int64_t token) const {
+    return by_query_ + (m * pitch_ + rank(token) - first_rank_) * pitch_;
   }
 
-  // Adds the block's share to `sums`, which is (k, N, N) with j before i.
-  void finish_block(float* sums) {
-    const int64_t padded = round_up(size, kTile);
-    for (int64_t m = 0; m < p_.passes; ++m) {
-      transpose(derivatives(m, 0), pitch_, padded, padded, by_query_, pitch_);
-      for (int64_t l = 0; l < size; ++l) member_in_slot_[head_.radius + slot(m, l)] = l;
+  // Turns the A that was added up into the derivative. Call this at the end of a head.
+  void flush() {
+    const int64_t padded = round_up(size, kLanes);
+    for (int64_t m = 0; size && m < p_.passes; ++m) {
+      float* by_query = by_query_ + m * pitch_ * pitch_;
+      const int32_t* slots = &slots_[m * size];
+      transpose(by_query, pitch_, padded, padded, by_key_, pitch_);
+      for (int64_t l = 0; l < size; ++l)
+        if (slots[l] >= 0) member_in_slot_[head_.radius + slots[l]] = l;
       for (int64_t j = 0; j < size; ++j) {
-        combine(list_terms(m, j), 0, padded);
-        float* out = sums + (m * p_.block + index_[j]) * p_.block;
-        if (index_[size - 1] == size - 1)
-          for (int64_t i = 0; i < size; ++i) out[i] += row_[i];
-        else
-          for (int64_t i = 0; i < size; ++i) out[index_[i]] += row_[i];
+        if (slots[j] < 0) continue;
+        combine(list_terms(by_query, slots[j]), 0, padded);
+        float* out = sums_ + (m * p_.block + j) * p_.block;
+        for (int64_t i = 0; i < size; ++i) out[i] += row_[i];
       }
-      for (int64_t l = 0; l < size; ++l) member_in_slot_[head_.radius + slot(m, l)] = -1;
+      for (int64_t l = 0; l < size; ++l)
+        if (slots[l] >= 0) member_in_slot_[head_.radius + slots[l]] = -1;
+      fill(by_query, size * pitch_);
     }
+    size = 0;
+    slots_.clear();
   }
 
  private:
@@ -88,15 +106,24 @@ class RelaxedBlock {
     const float* row;
   };
 
-  int64_t slot(int64_t m, int64_t member) const { return head_.slot(m, tokens[member]); }
+  void find_slots(const int32_t* tokens, int64_t count) {
+    new_slots_.resize(p_.passes * count);
+    for (int64_t m = 0; m < p_.passes; ++m) {
+      int32_t lowest = p_.n;
+      for (int64_t l = 0; l < count; ++l)
+        if (tokens[l] >= 0) lowest = std::min(lowest, head_.slot(m, tokens[l]));
+      for (int64_t l = 0; l < count; ++l)
+        new_slots_[m * count + l] = tokens[l] < 0 ? -1 : head_.slot(m, tokens[l]) - lowest;
+    }
+  }
 
-  int64_t list_terms(int64_t m, int64_t j) {
-    const int32_t* near = member_in_slot_ + slot(m, j);
+  int64_t list_terms(const float* by_query, int64_t slot) {
+    const int32_t* near = member_in_slot_ + slot;
     int64_t count = 0;
     for (int64_t r = 0; r < head_.band; ++r) {
       if (near[r] < 0) continue;
-      terms_[count++] = {capped_[r], derivatives(m, near[r])};
-      terms_[count++] = {capped_[head_.band - 1 - r], by_query_ + near[r] * pitch_};
+      terms_[count++] = {capped_[r], by_key_ + near[r] * pitch_};
+      terms_[count++] = {capped_[head_.band - 1 - r], by_query + near[r] * pitch_};
     }
     return count;
   }
@@ -111,20 +138,22 @@ class RelaxedBlock {
           sum[v] += term->factor * load(term->row + col + v * kLanes);
       BK_UNROLL for (int v = 0; v < Vectors; ++v) store(row_ + col + v * kLanes, sum[v]);
     }
-    if constexpr (Vectors > kTileVectors)
+    if constexpr (Vectors > 1)
       if (col < end) combine<Vectors / 2>(count, col, end);
   }
 
   const Head& head_;
   const Problem& p_;
   const int64_t pitch_;
+  int64_t first_rank_ = -1;
+  float* sums_ = nullptr;
   Buffer<int32_t> token_of_rank_;
-  Buffer<int32_t> index_;           // [member]: rank % N
-  Buffer<int32_t> member_in_slot_;  // [radius + slot], or -1
+  std::vector<int32_t> slots_, new_slots_;  // [pass][member], from the block's lowest; or -1
+  Buffer<int32_t> member_in_slot_;          // [radius + slot], or -1
   Buffer<Term> terms_;
   Buffer<float> capped_;    // [band]: w
-  Buffer<float> by_key_;    // A as [pass][key][query]
-  Buffer<float> by_query_;  // one pass of A as [query][key]
+  Buffer<float> by_query_;  // A as [pass][query][key]
+  Buffer<float> by_key_;    // one pass of A as [key][query]
   Buffer<float> row_;
 };
 

@@ -27,6 +27,8 @@ class Case:
     spread: float = 1e6  # how far tokens move
     per_sample: bool = True
     block: int = 0  # N of `relaxed`, or 0 for none
+    queries: float = 1.0  # the share of tokens that `query_mask` keeps
+    live: float = 1.0  # the share of each output's rows that get a gradient
     seed: int = 0
 
     def __post_init__(self):
@@ -41,6 +43,9 @@ class Case:
         if self.mask in ("right", "left", "holes"):
             real = self.attn_mask[:, 0, 0]
             self.ranks = torch.where(real, real.cumsum(1) - 1, -1)
+        self.query_mask = (
+            torch.rand(self.batch, self.n) < self.queries if self.queries < 1 else None
+        )
 
     def _make_mask(self):
         batch, heads, n = self.batch, self.heads, self.n
@@ -64,6 +69,8 @@ class Case:
         """A loss that gives each output a seeded random gradient, exact in every dtype."""
         generator = torch.Generator().manual_seed(self.seed + 1)
         weights = [torch.randn(x.shape, generator=generator).bfloat16() for x in outputs]
+        for w in weights:
+            w *= torch.rand(*w.shape[:-1], 1, generator=generator) < self.live
         return sum((x * w.to(x)).sum() for x, w in zip(outputs, weights, strict=True))
 
     def _results(self, outputs, leaves):
@@ -89,9 +96,15 @@ class Case:
             reduce=self.reduce,
             relaxed=leaves[4] if self.block else None,
             ranks=self.ranks.to(device) if self.block else None,
+            query_mask=None if self.query_mask is None else self.query_mask.to(device),
             backend=target.backend,
         )
         return self._results(outputs if self.reduce == "mean_var" else (outputs,), leaves)
+
+    def _reduced(self, passes):
+        if self.query_mask is not None:
+            passes = passes * self.query_mask[:, None, :, None]
+        return oracle.reduced(passes, self.reduce)
 
     def expected(self, dtype, device="cpu"):
         """The same from the literal definition. The device is where the dropout key is drawn."""
@@ -104,10 +117,10 @@ class Case:
         options = (self.attn_mask, self.causal, self.scale, keep)
         leaves = [x.clone().requires_grad_() for x in inputs]
         passes = oracle.passes(*leaves[:3], self.positions, leaves[3], *options)
-        results = self._results(oracle.reduced(passes, self.reduce), leaves)
+        results = self._results(self._reduced(passes), leaves)
         if self.block:
             results["relaxed"] = oracle.relaxed_gradient(
-                lambda passes: self.weigh(oracle.reduced(passes, self.reduce)),
+                lambda passes: self.weigh(self._reduced(passes)),
                 *inputs[:3], self.positions, inputs[3], self.block, self.ranks, *options,
             )  # fmt: skip
         return results

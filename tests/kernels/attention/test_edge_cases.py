@@ -37,6 +37,31 @@ def test_padded_keys_and_values_may_hold_anything(target, poison, form, reduce):
     torch.testing.assert_close(case.run(target), clean)
 
 
+@pytest.mark.parametrize("reduce", ["mean", "mean_var", "none"])
+def test_masked_queries_and_their_upstream_gradients_may_hold_anything(target, reduce):
+    case = Case(queries=0.5, block=16, reduce=reduce)
+    case.query_mask[0] = False
+    masked = ~case.query_mask[:, None, :, None]
+    clean, weigh = case.run(target), case.weigh
+
+    def with_poisoned_gradients(outputs):
+        for x in outputs:
+            x.register_hook(lambda grad: grad.masked_fill(masked.to(grad.device), math.nan))
+        return weigh(outputs)
+
+    case.query, case.weigh = case.query.masked_fill(masked, math.nan), with_poisoned_gradients
+    results = case.run(target)
+    torch.testing.assert_close(results, clean)
+    for name in {"out", "var", "query"} & results.keys():
+        assert not results[name].masked_select(masked).any()
+
+
+def test_one_element_is_enough_for_a_row_to_have_a_gradient(target):
+    case = Case(d=19, reduce="mean")
+    case.weigh = lambda outputs: outputs[0].diagonal(dim1=2, dim2=3).sum()
+    case.check(target)
+
+
 @pytest.mark.parametrize("name", ["query", "key", "value", "bias"])
 def test_nan_in_a_real_token_is_not_hidden(target, name):
     case = Case()
@@ -63,9 +88,9 @@ def reversed_layout(x):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("reduce", ["mean", "mean_var", "none"])
 def test_any_strides(target, reduce, dtype):
-    case = Case(mask="float_pairs", reduce=reduce, block=8, dtype=dtype)
+    case = Case(mask="float_pairs", reduce=reduce, block=8, dtype=dtype, queries=0.8)
     expected = case.run(target)
-    for name in ("query", "key", "value", "bias", "positions", "attn_mask", "ranks"):
+    for name in ("query", "key", "value", "bias", "positions", "attn_mask", "ranks", "query_mask"):
         setattr(case, name, reversed_layout(getattr(case, name)))
     weigh = case.weigh
 

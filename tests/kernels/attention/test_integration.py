@@ -23,13 +23,14 @@ def arguments(case, device="cpu"):
 @fused_backends
 @pytest.mark.parametrize("reduce", ["mean", "mean_var", "none"])
 def test_opcheck(target, reduce):
-    case = Case(n=9, d=8, mask="right")
+    case = Case(n=9, d=8, mask="right", queries=0.7)
     query, key, value, positions, bias = arguments(case, target.device)
     query = query.transpose(1, 2).contiguous().transpose(1, 2)
     relaxed = torch.rand(3, 4, 4, device=target.device)
     leaves = [x.requires_grad_() for x in (query, key, value, bias, relaxed)]
     others = [x.to(target.device) for x in (case.ranks, case.attn_mask, torch.tensor([1, 2]))]
-    args = (*leaves, positions, *others, 0.1, True, 0.3, reduce, target.backend)
+    query_mask = case.query_mask if target.backend == "cpu" else None
+    args = (*leaves, positions, *others, 0.1, True, 0.3, reduce, query_mask, target.backend)
     results = torch.library.opcheck(torch.ops.bayes_kernels.permuted_attention.default, args)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -50,6 +51,7 @@ def test_a_zero_bias_is_plain_attention(target):
 def test_compile_at_two_lengths(target):
     def attend(q, k, v, positions, bias):
         options = {"scale": 0.2, "reduce": "mean_var", "backend": target.backend}
+        options["query_mask"] = q[:, 0, :, 0] > -1
         mean, var = permuted_attention(q, k, v, positions, bias, None, 0.1, **options)
         return mean.sin() + var
 
@@ -232,6 +234,8 @@ def test_a_bad_override_is_refused(monkeypatch, variable):
         ("attn_mask", torch.ones(37, dtype=torch.long), "attn_mask has dtype torch.int64"),
         ("relaxed", torch.ones(3, 4, 5), r"relaxed has shape \(3, 4, 5\)"),
         ("ranks", torch.arange(37), r"ranks has shape \(37,\)"),
+        ("query_mask", torch.ones(2, 37), "query_mask has dtype torch.float32"),
+        ("query_mask", torch.ones(37, dtype=torch.bool), r"query_mask has shape \(37,\)"),
         ("dropout_p", 1.5, "dropout_p is 1.5"),
         ("scale", math.nan, "scale is nan"),
         ("reduce", "sum", "reduce is 'sum'"),

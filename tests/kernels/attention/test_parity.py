@@ -114,6 +114,22 @@ def test_relaxed_gradient_with_ranks_in_any_order(target):
     case.check(target)
 
 
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("rows", [{"live": 0.3}, {"queries": 0.5}, {"live": 0.0}], ids=str)
+def test_rows_without_a_gradient_or_a_query(target, rows, reduce):
+    case = Case(**rows, n=70, block=12, mask="right", dropout=0.2, spread=1.0, reduce=reduce)
+    case.bias[0] -= 4  # some rows then take the direct formula
+    case.check(target)
+
+
+@pytest.mark.parametrize("reduce", ["mean", "mean_var"])
+def test_relaxed_gradient_of_an_order_that_repeats_block_by_block(target, reduce):
+    case = Case(n=70, block=16, live=0.5, reduce=reduce)
+    index, within = torch.arange(case.n), torch.rand(case.k, 16)
+    case.positions = (index // 16 + within[:, index % 16]).argsort().argsort()
+    case.check(target)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_random_combinations(target, seed):
     pick = random.Random(seed).choice
@@ -132,5 +148,7 @@ def test_random_combinations(target, seed):
         spread=pick([0.5, 1e6]),
         per_sample=pick([False, True]),
         block=pick([0, 0, 7, 32]),
+        queries=pick([1.0, 0.6]),
+        live=pick([1.0, 0.4]),
         seed=seed,
     ).check(target)
