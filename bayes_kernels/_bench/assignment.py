@@ -32,6 +32,7 @@ def _prepare(device: str, count: int, n: int, peers: Mapping[str, Solver]) -> Wo
     costs = torch.randn(count, n, n, device=device)
     backend = _backends.choose("linear_assignment", None, costs)
     work = Workload(backend, lambda: linear_assignment(costs), {}, lambda: _check(costs[:64]))
+    work.bytes = costs.nbytes  # the only work that does not depend on the costs: reading them
     solvers = dict(peers)
     if _has_scipy():
         solvers = {"SciPy in a loop": scipy_loop} | solvers

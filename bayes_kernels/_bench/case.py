@@ -34,6 +34,10 @@ class Workload:
     baselines: dict[str, Callable[[], object]]
     check: Callable[[], float]
     notes: dict[str, object] = dataclasses.field(default_factory=dict)
+    # For the roofline, what one call of `ours` cannot avoid: floating-point operations (two for a
+    # multiply-add), and the bytes of its inputs and results.
+    flops: float | None = None
+    bytes: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from bayes_kernels import _info
-from bayes_kernels._bench import SUITES, all_cases, measure
+from bayes_kernels._bench import SUITES, all_cases, measure, roofline
 from bayes_kernels._bench.case import Case, ParityError, Settings
 
 FORMAT_VERSION = 1
-_OURS = "bayes-kernels"
+_OURS, _PROBE = "bayes-kernels", "roofline probe"
 _SIZES = {
     "batch": "batch size, or number of matrices",
     "n": "sequence length, or matrix size",
@@ -69,10 +69,13 @@ def run(args: argparse.Namespace) -> int:
         print(
             ", ".join(f"{k} {v}" for k, v in facts.items() if v is not None), file=out, flush=True
         )
+    rates = roofline.rates(settings.device)
+    limits = ", ".join(roofline.describe(*rate) for rate in rates.items())
+    print(limits or "no roofline: it covers only the compiled CPU kernels", file=out, flush=True)
     cases = all_cases(settings, args.suite)
     results: list[dict[str, Any]] = []
     report = {"format_version": FORMAT_VERSION, "machine": machine, "settings": described}
-    report["cases"] = results
+    report |= {"limits_per_second": rates, "cases": results}
     for number, case in enumerate(cases, start=1):
         print(f"\n[{number}/{len(cases)}] {case.name}", file=out, flush=True)
         try:
@@ -95,7 +98,9 @@ def run_case(case: Case, device: str, seconds: float) -> dict[str, Any]:
         workload = case.prepare()
         error = workload.check()
         works = {_OURS: workload.ours, **workload.baselines}
-        times = measure.interleaved(works, device, seconds)
+        limit = roofline.limit_of(workload, device)
+        probes = {_PROBE: limit.probe.run} if limit else {}
+        times = measure.interleaved(probes | works, device, seconds, _PROBE)
         peaks = {name: measure.peak_bytes(work, device) for name, work in works.items()}
     rows = [
         {
@@ -109,6 +114,9 @@ def run_case(case: Case, device: str, seconds: float) -> dict[str, Any]:
         for name in works
     ]
     facts = {"name": case.name, "backend": workload.backend, "parity_error": error}
+    if limit:
+        counts = {"flops": workload.flops, "bytes": workload.bytes}
+        facts["roofline"] = counts | limit.report(times[_OURS], times[_PROBE])
     return facts | {"rounds": len(times[_OURS]), "notes": workload.notes, "timings": rows}
 
 
@@ -125,8 +133,16 @@ def _table(result: dict[str, Any]) -> str:
         ratio = row["our_time_ratio"]
         verdict = f"ours takes {ratio:.3f}x" + (f" ({1 / ratio:.1f}x faster)" if ratio < 1 else "")
         line = f"  {row['name']:<28}{row['milliseconds']:>10.3f} ms{peak:>12}"
-        lines.append(line if row["name"] == _OURS else f"{line}   {verdict}")
+        remark = _share(result.get("roofline")) if row["name"] == _OURS else verdict
+        lines.append(f"{line}   {remark}".rstrip())
     return "\n".join(lines)
+
+
+def _share(found: dict[str, Any] | None) -> str:
+    if not found:
+        return ""
+    limit = roofline.describe(found["limit"], found["per_second"])
+    return f"{found['share']:.0%} of its limit ({limit})"
 
 
 def _write(target: str, report: dict[str, Any]) -> None:

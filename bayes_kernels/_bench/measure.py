@@ -50,11 +50,16 @@ def seconds_per_call(work: Work, device: str, calls: int = 1) -> float:
     return first.elapsed_time(last) / 1e3 / calls
 
 
-def interleaved(works: Mapping[str, Work], device: str, seconds: float) -> dict[str, list[float]]:
-    """Seconds a call, for each round. All take turns, so that they share the machine's noise."""
+def interleaved(
+    works: Mapping[str, Work], device: str, seconds: float, probe: str | None = None
+) -> dict[str, list[float]]:
+    """Seconds a call, for each round. All take turns, so that they share the machine's noise.
+
+    `probe` names a work that is always quick, and so has no say in whether the case is slow.
+    """
     warm_up = _WARM_UP_CALLS if device.startswith("cuda") else 1
     first = {name: seconds_per_call(work, device, warm_up) for name, work in works.items()}
-    if min(first.values()) > _SLOW_SECONDS and warm_up == 1:
+    if min(first[name] for name in works if name != probe) > _SLOW_SECONDS and warm_up == 1:
         return {name: [taken] for name, taken in first.items()}
     once = {name: seconds_per_call(work, device) for name, work in works.items()}
     calls = {name: max(1, round(_SAMPLE_SECONDS / once[name])) for name in works}

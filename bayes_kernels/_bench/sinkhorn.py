@@ -101,4 +101,9 @@ def _prepare(s: Settings, job: Job, baselines: Mapping[str, Sampler]) -> Workloa
     works: dict[str, Callable[[], object]] = {
         name: functools.partial(run, sample) for name, sample in baselines.items()
     }
-    return Workload(_backends.choose("sinkhorn", None, scores), lambda: run(_ours), works, check)
+    work = Workload(_backends.choose("sinkhorn", None, scores), lambda: run(_ours), works, check)
+    # An iteration is two matrix-vector products, and going back through one is two more and two
+    # outer products. The noise, the exponentials and the repeated iterations do not count.
+    work.flops = scores.numel() * N_ITERS * (12 if job.backward else 4)
+    work.bytes = scores.nbytes * (5 if job.backward else 2)
+    return work

@@ -16,6 +16,7 @@ struct AssignmentProblem {
 struct Kernels {
   // Fills in (count, rows) contiguous columns: all -1 for an item that has no solution.
   void (*solve)(const AssignmentProblem& problem, int64_t* out, int threads);
+  int64_t (*multiply_add)(int64_t rounds, int threads);  // for the benchmark: see peak.h
 };
 
 }  // namespace bk

@@ -18,4 +18,7 @@ static void solve(int64_t count, int64_t rows, int64_t columns, py::handle cost,
 PYBIND11_MODULE(BK_MODULE, m) {
   bk::bind_isas(m);
   m.def("solve", bk::solve);
+  m.def("multiply_add", [](int64_t rounds, const std::string& isa, int threads) {
+    return bk::kernels_for(isa).multiply_add(rounds, threads);
+  });
 }

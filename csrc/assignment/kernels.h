@@ -2,6 +2,7 @@
 #pragma once
 
 #include "assignment/batches.h"
+#include "assignment/peak.h"
 #include "assignment/solver.h"
 
 namespace bk::BK_ISA {
@@ -43,6 +44,6 @@ inline void solve(const AssignmentProblem& p, int64_t* out, int threads) {
   else solve_all<float>(p, out, threads);
 }
 
-const Kernels kernels = {solve};
+const Kernels kernels = {solve, multiply_add};
 
 }  // namespace bk::BK_ISA

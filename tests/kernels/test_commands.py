@@ -7,8 +7,8 @@ import torch
 
 from bayes_kernels.__main__ import main
 from bayes_kernels._attention import cpu
-from bayes_kernels._bench import attention
-from bayes_kernels._bench.case import Settings
+from bayes_kernels._bench import attention, command, measure, roofline
+from bayes_kernels._bench.case import Case, Settings, Workload
 from tests import processes
 
 SMALL = ["bench", "--batch", "2", "--n", "20", "--seconds", "0", "--device", "cpu"]
@@ -38,6 +38,47 @@ def test_bench_writes_a_table_and_json(capsys, tmp_path):
     for case in report["cases"]:
         assert case["parity_error"] < 1e-4
         assert [row["our_time_ratio"] == 1 for row in case["timings"][:2]] == [True, False]
+
+
+def test_bench_reports_each_share_of_the_roofline(capsys):
+    assert main([*SMALL, "--suite", "sinkhorn", "assignment", "--json"]) == 0
+    output = capsys.readouterr()
+    report = json.loads(output.out)
+    rates = report["limits_per_second"]
+    assert set(rates) == {"FMA peak", "memory bandwidth"} and min(rates.values()) > 0
+    assert output.err.count("% of its limit") == len(report["cases"]) == 4
+    forward, *_, matching = (case["roofline"] for case in report["cases"])
+    assert (forward["flops"], forward["bytes"]) == (2 * 20 * 20 * 80, 2 * 20 * 20 * 8)
+    assert (matching["flops"], matching["limit"]) == (None, "memory bandwidth")
+
+
+@pytest.mark.parametrize(
+    ("flops", "size", "limit", "share"),
+    [(600, 10, "FMA peak", 0.5), (100, 30, "memory bandwidth", 0.25)],
+)
+def test_the_share_is_of_the_limit_that_binds_in_the_same_round(
+    monkeypatch, flops, size, limit, share
+):
+    rates = {"FMA peak": 100, "memory bandwidth": 10}
+    probes = {name: lambda rate=rate: roofline.Probe(list, rate) for name, rate in rates.items()}
+    drifting = {"bayes-kernels": [12, 24, 48], "roofline probe": [1, 2, 4]}
+    monkeypatch.setattr(roofline, "rates", lambda device: rates)
+    monkeypatch.setattr(roofline, "_PROBES", probes)
+    monkeypatch.setattr(measure, "interleaved", lambda *arguments: drifting)
+    work = Workload("cpu", list, {}, float, flops=flops, bytes=size)
+    found = command.run_case(Case("drifting", lambda: work), "cpu", 0)["roofline"]
+    assert (found["limit"], found["share"], found["per_second"]) == (limit, share, rates[limit] / 2)
+
+
+def test_there_is_no_share_without_counts_or_on_a_gpu():
+    assert roofline.limit_of(Workload("cpu", list, {}, float), "cpu") is None
+    assert roofline.limit_of(Workload("triton", list, {}, float, flops=1), "cuda") is None
+
+
+def test_a_quick_probe_does_not_make_a_slow_case_repeat(monkeypatch):
+    monkeypatch.setattr(measure, "seconds_per_call", lambda work, device, calls=1: work())
+    times = measure.interleaved({"slow": lambda: 9, "probe": lambda: 0.01}, "cpu", 0, "probe")
+    assert times == {"slow": [9], "probe": [0.01]}
 
 
 def test_bench_does_not_time_a_wrong_kernel(capsys, monkeypatch):
