@@ -21,7 +21,8 @@ from bayesian_transformer import calibration, parameter_groups
 from bayesian_transformer._decomposition import decompose_uncertainty
 from bayesian_transformer.hf import convert
 from benchmarks._files import write_json
-from benchmarks._imdb.data import DataError, load_split
+from benchmarks._imdb.errors import DataError
+from benchmarks._imdb.sources import load_split
 from benchmarks._order_statistics import estimate, resamples
 
 Batches = list[dict[str, Tensor]]

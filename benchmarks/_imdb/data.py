@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import hashlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-
-class DataError(ValueError):
-    """Something that the user can cure, with a message that says how."""
+from benchmarks._imdb.columns import Request
+from benchmarks._imdb.errors import DataError
+from benchmarks._imdb.labels import number_classes
+from benchmarks._imdb.sources import read_split, source_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +44,20 @@ class Texts:
         """The rest, and a stratified `share`, both shuffled."""
         from sklearn.model_selection import train_test_split
 
-        rows = np.arange(len(self.ids))
+        if not 0 < share < 1:
+            raise DataError(f"the share of rows to hold out must be between 0 and 1, not {share}")
+        rows, labels = np.arange(len(self)), self.labels.numpy()
         try:
-            rest, held = train_test_split(
-                rows, test_size=share, stratify=self.labels.numpy(), random_state=seed
-            )
-        except ValueError as error:
-            raise DataError(f"the data has too few rows to hold some out: {error}") from error
+            rest, held = train_test_split(rows, test_size=share, stratify=labels, random_state=seed)
+        except ValueError as error:  # Some class cannot be on both sides: it stays in the rest.
+            classes = len(np.unique(labels))
+            if len(self) == classes:
+                raise DataError(
+                    f"{len(self)} rows of {classes} classes are too few to hold some out; use more"
+                ) from error
+            kept = max(classes, len(self) - math.ceil(share * len(self)))
+            parts = np.split(_stratified_order(labels, seed), [kept])
+            rest, held = map(np.random.default_rng(seed).permutation, parts)
         return self.select(rest), self.select(held)
 
     def subset(self, count: int, seed: int) -> "Texts":
@@ -76,26 +85,45 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", default="google-bert/bert-base-uncased", help="a hub name or a folder")
     add("--text-column", help="the column of texts, if it is not found by itself")
     add("--label-column", help="the column of labels, if it is not found by itself")
-    add("--encoding", default="utf-8", help="of text files, such as cp1252")
+    add("--encoding", default="utf-8", help="of files that are not Unicode, such as cp1252")
+    add("--test-split", default="test", help="the split to score, such as validation")
+    add("--drop-unlabelled", action="store_true", help="leave out the rows that have no label")
 
 
 def load_corpus(args: argparse.Namespace) -> Corpus:
     """Both splits of `--data`, in file order."""
-    tokenizer, splits = load_tokenizer(args.tokenizer), []
-    for split in ("train", "test"):
-        table = load_split(args.data, split, "--data").data
-        strings = _plain(table[args.text_column or "text"].to_pylist())
-        labels = torch.tensor(table[args.label_column or "label"].to_pylist())
-        splits.append(Texts(_token_ids(strings, tokenizer), labels, strings))
-    train, test = splits
-    classes = [str(label) for label in range(int(train.labels.max()) + 1)]
-    name = Path(args.data).resolve().name if Path(args.data).exists() else args.data
+    try:
+        "text".encode(args.encoding)
+    except LookupError as error:
+        raise DataError(f"--encoding {args.encoding!r} is unknown; try cp1252 or cp932") from error
+    request = Request("--data", True, args.text_column, args.label_column, args.encoding)
+    tables = [read_split(args.data, split, request) for split in ("train", args.test_split)]
+    classes, splits = number_classes(tables[0], tables[1], args.drop_unlabelled)
+    tokenizer = load_tokenizer(args.tokenizer)
+    train, test = (
+        Texts(_token_ids(strings, tokenizer), torch.tensor(labels), strings)
+        for strings, labels in splits
+    )
+    name = source_name(args.data)
     return Corpus(name, train, test, classes, tokenizer, _fingerprint(train, test))
 
 
 def load_outside(source: str, split: str, tokenizer: Any, option: str = "--shift") -> list[Tensor]:
-    """One split's texts in file order. It needs no labels."""
-    return _token_ids(_plain(load_split(source, split, option).data["text"].to_pylist()), tokenizer)
+    """The texts of one split, or of one file, in order. They need no labels."""
+    tables = read_split(source, split, Request(option, labelled=False))
+    return _token_ids([text for table in tables for text in table.texts], tokenizer)
+
+
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"cannot load the tokenizer {name!r} ({error}). Without the Hugging Face hub, pass "
+            "--tokenizer with a folder that holds a saved one."
+        ) from error
 
 
 def _stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
@@ -117,14 +145,11 @@ def _fingerprint(*splits: Texts) -> str:
     return digest.hexdigest()[:12]
 
 
-def _plain(texts: list[str]) -> list[str]:
-    return [text.replace("<br />", " ") for text in texts]
-
-
 def _token_ids(strings: list[str], tokenizer: Any) -> list[Tensor]:
     """Cached by content: paths and dates would miss a file that was edited in place."""
     import datasets
     from datasets.fingerprint import Hasher
+    from pyarrow import ArrowException
 
     rules = getattr(tokenizer, "backend_tokenizer", None)
     digest = hashlib.sha256((rules.to_str() if rules else Hasher.hash(tokenizer)).encode())
@@ -132,60 +157,24 @@ def _token_ids(strings: list[str], tokenizer: Any) -> list[Tensor]:
         digest.update(f"{len(text)} {text}".encode())
     key = digest.hexdigest()[:32]
     cache = Path(datasets.config.HF_DATASETS_CACHE) / "bayes_kernels" / f"{key}.arrow"
-    if cache.exists():
-        data = datasets.Dataset.from_file(str(cache))
-    else:
+    try:
         cache.parent.mkdir(parents=True, exist_ok=True)
-        data = datasets.Dataset.from_dict({"text": strings}).map(
-            lambda texts: {"ids": tokenizer(texts, verbose=False)["input_ids"]},
-            batched=True,
-            input_columns="text",
-            remove_columns="text",
-            features=datasets.Features({"ids": [datasets.Value("int32")]}),
-            cache_file_name=str(cache),
-            new_fingerprint=key,
-            desc="Tokenising",
-        )
+        if cache.exists():
+            data = datasets.Dataset.from_file(str(cache))
+        else:
+            data = datasets.Dataset.from_dict({"text": strings}).map(
+                lambda texts: {"ids": tokenizer(texts, verbose=False)["input_ids"]},
+                batched=True,
+                input_columns="text",
+                remove_columns="text",
+                features=datasets.Features({"ids": [datasets.Value("int32")]}),
+                cache_file_name=str(cache),
+                new_fingerprint=key,
+                desc="Tokenising",
+            )
+    except (OSError, ArrowException) as error:
+        raise DataError(
+            f"cannot use the cache file {cache} ({error}). Delete it, or set HF_DATASETS_CACHE to "
+            "a writable folder"
+        ) from error
     return [torch.tensor(row, dtype=torch.int64) for row in data.data["ids"].to_numpy()]
-
-
-def load_tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise DataError(
-            f"cannot load the tokenizer {name!r} ({error}). Without the Hugging Face hub, pass "
-            "--tokenizer with a folder that holds a saved one."
-        ) from error
-
-
-def load_texts(source: str, split: str, tokenizer: Any, option: str = "--data") -> Texts:
-    """One split of a hub data set or a folder, in file order. `datasets` caches the ids."""
-    data = load_split(source, split, option)
-    if not {"text", "label"} <= set(data.column_names):
-        raise DataError(f"{option} has the columns {data.column_names}; expected text and label")
-    table = data.data
-    if table["text"].null_count or table["label"].null_count:
-        raise DataError(f"{option} has rows with no text or no label in its {split} split")
-    labels = table["label"].to_numpy()
-    if labels.dtype.kind != "i" or labels.min() < 0:
-        raise DataError(f"{option} has the label {min(labels)!r}; expected integers from 0")
-    strings = _plain(table["text"].to_pylist())
-    return Texts(_token_ids(strings, tokenizer), torch.tensor(labels, dtype=torch.int64), strings)
-
-
-def load_split(source: str, split: str, option: str) -> Any:
-    from datasets import load_dataset
-
-    try:
-        return load_dataset(source, split=split)
-    except Exception as error:  # The types depend on the file format and on the HTTP library.
-        cause = f"{type(error).__name__}: {error}"
-        if Path(source).exists():
-            raise DataError(f"cannot read a {split} split from {source} ({cause})") from error
-        raise DataError(
-            f"{source!r} is not a folder, and the Hugging Face hub is unreachable or does not "
-            f"have it ({cause}). Pass {option} with a folder that holds {split}.parquet."
-        ) from error
