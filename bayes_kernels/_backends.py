@@ -25,6 +25,7 @@ OPS = {
     "sinkhorn": "_sinkhorn",
     "gumbel_sinkhorn": "_sinkhorn",
     "linear_assignment": "_assignment",
+    "fused_linear": "_linear",
 }
 
 _warned: set[str] = set()

@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bayes_kernels import gumbel_sinkhorn, linear_assignment, permuted_attention, sinkhorn
+from bayes_kernels import (
+    fused_linear,
+    gumbel_sinkhorn,
+    linear_assignment,
+    permuted_attention,
+    sinkhorn,
+)
 
 # What a backend gives, and what it should.
 Results = tuple[list[Tensor], list[Tensor]]
@@ -102,6 +108,25 @@ def _assignment(
     return [wrong], [torch.zeros_like(wrong)]
 
 
+def _linear(
+    rows: int, width: int, out: int, backend: str, device: str, dtype: torch.dtype, *,
+    norm: bool = False, **options: Any,
+) -> Results:  # fmt: skip
+    torch.manual_seed(0)
+    shapes = {"input": (rows, width), "weight": (out, width), "bias": (out,)}
+    if norm:
+        shapes |= {"residual": (rows, out), "norm_weight": (out,), "norm_bias": (out,)}
+        options["mask"] = (torch.rand(rows) < 0.7).to(device)
+    # Products of eighths are exact, so rounding takes nothing across the ReLU's kink.
+    leaves = [((8 * torch.randn(shape)).round() / 8).to(device, dtype) for shape in shapes.values()]
+
+    def apply(*tensors: Tensor, backend: str) -> Tensor:
+        named: dict[str, Any] = dict(zip(shapes, tensors, strict=True))
+        return fused_linear(**named, **options, backend=backend)
+
+    return _against_float64(apply, backend, *leaves)
+
+
 def _case(
     name: str, dtypes: tuple[torch.dtype, ...], results: Callable[..., Results],
     *args: Any, **options: Any,
@@ -143,5 +168,10 @@ CASES = {
         _case("9000 of 4 x 4", (FP32,), _assignment, 9000, 4, 4),
         _case("70 x 70", (FP32, FP64), _assignment, 3, 70, 70),
         _case("20 x 1600", (FP32,), _assignment, 2, 20, 1600),
+    ],
+    "fused_linear": [
+        _case("128 to 200, ReLU", (FP32,), _linear, 50, 128, 200, relu=True),
+        _case("300 to 70, dropout, norm, mask", (FP32,), _linear, 400, 300, 70,
+              norm=True, input_dropout_p=0.1, dropout_p=0.2),
     ],
 }  # fmt: skip

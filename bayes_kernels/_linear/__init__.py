@@ -1,0 +1,3 @@
+"""`fused_linear`: a linear map with the elementwise work that surrounds it in a layer."""
+
+BACKENDS = ("cpu",)

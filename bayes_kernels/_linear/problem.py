@@ -1,0 +1,22 @@
+"""The checked arguments of one call, as every backend receives them."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Problem(NamedTuple):
+    """Shapes and dtypes are checked; strides are arbitrary."""
+
+    input: Tensor  # (..., in)
+    weight: Tensor  # (out, in)
+    bias: Tensor | None  # (out,), as are the norm's weight and bias
+    residual: Tensor | None  # (..., out)
+    norm_weight: Tensor | None
+    norm_bias: Tensor | None
+    mask: Tensor | None  # (...) boolean
+    dropout_key: Tensor | None  # (2,) int64, present exactly when there is dropout
+    input_dropout_p: float
+    relu: bool
+    dropout_p: float
+    eps: float

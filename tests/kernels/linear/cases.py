@@ -1,0 +1,60 @@
+"""Inputs for `fused_linear`, and its definition in float64."""
+
+import torch
+
+from bayes_kernels import fused_linear
+
+STEPS = {
+    "plain": ((), {}),
+    "relu": (("bias",), {"relu": True}),
+    "relu-dropout": (("bias",), {"relu": True, "dropout_p": 0.3, "input_dropout_p": 0.1}),
+    "residual": (("bias", "residual"), {"dropout_p": 0.2}),
+    "norm": (("norm_weight",), {"eps": 0.1}),
+    "all": (
+        ("bias", "residual", "norm_weight", "norm_bias"),
+        {"input_dropout_p": 0.2, "dropout_p": 0.4},
+    ),
+}
+
+
+def make(steps, rows=(3, 7), width=20, out=24, device="cpu"):
+    """Leaves by name, and options. Products of eighths are exact: none crosses the ReLU's kink."""
+    names, options = STEPS[steps]
+    shapes = {"input": (*rows, width), "weight": (out, width), "residual": (*rows, out)}
+    leaves = {name: torch.randn(shapes.get(name, out)) for name in ("input", "weight", *names)}
+    if options.get("relu"):
+        leaves = {name: (8 * x).round() / 8 for name, x in leaves.items()}
+        leaves["bias"] += 2**-9
+    return {name: x.to(device).requires_grad_() for name, x in leaves.items()}, dict(options)
+
+
+def results(function, leaves, **options):
+    """The value, then each leaf's gradient. One seed gives each call the same dropout."""
+    torch.manual_seed(1)
+    out = function(**leaves, **options)
+    upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(2)).to(out)
+    wanted = {name: x for name, x in leaves.items() if x.requires_grad}
+    grads = torch.autograd.grad(out, list(wanted.values()), upstream)
+    return {"out": out, **dict(zip(wanted, grads, strict=True))}
+
+
+def factors(name, p, shape, device):
+    """What the dropout of this name multiplies by, seen through an identity weight."""
+    torch.manual_seed(1)
+    ones, identity = torch.ones(shape, device=device), torch.eye(shape[-1], device=device)
+    kept = fused_linear(ones, identity, **{name: p}, backend="reference") != 0
+    return kept.cpu().double() / (1 - p)
+
+
+def oracle(
+    input, weight, bias=0, *, input_dropout_p=0, relu=False, dropout_p=0, residual=0,
+    norm_weight=None, norm_bias=0, eps=1e-5, mask=None, device="cpu",
+):  # fmt: skip
+    x = input * factors("input_dropout_p", input_dropout_p, input.shape, device).to(input)
+    x = torch.einsum("...i,oi->...o", x, weight) + bias
+    x = x.clamp(min=0) if relu else x
+    x = x * factors("dropout_p", dropout_p, x.shape, device).to(x) + residual
+    if norm_weight is not None:
+        x = x - x.mean(-1, keepdim=True)
+        x = x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * norm_weight + norm_bias
+    return x if mask is None else x * mask.cpu()[..., None]
