@@ -57,6 +57,7 @@ class PermutationAveraging(nn.Module):
         masks: Masks,
         reduce: str = "mean",
         draw: Draw | None = None,
+        query_mask: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """(B, H, n, d) inputs to the result of `permuted_attention`."""
         positions, ranks, relaxed = self.draw(query.shape[2], masks.real) if draw is None else draw
@@ -72,6 +73,7 @@ class PermutationAveraging(nn.Module):
             reduce=reduce,
             relaxed=relaxed,
             ranks=ranks,
+            query_mask=query_mask,
         )
 
     @torch.no_grad()
@@ -80,9 +82,10 @@ class PermutationAveraging(nn.Module):
         n, d = query.shape[2:]
         one_hot = torch.eye(n, n + d, dtype=query.dtype, device=query.device)
         rest = (draw.positions, self.position_bias, masks.attention, 0.0, masks.causal)
+        values = (one_hot[:, start : start + d] for start in range(0, max(n, 1), d))
         parts = [
-            permuted_attention(query, key, one_hot[:, start : start + d].expand_as(query), *rest)
-            for start in range(0, max(n, 1), d)
+            permuted_attention(query, key, value.expand_as(query), *rest, query_mask=masks.real)
+            for value in values
         ]
         return torch.cat(parts, dim=3)[..., :n]
 

@@ -10,14 +10,12 @@ from torch import Tensor, nn
 from bayesian_transformer import _distributed
 from bayesian_transformer._averaging import PermutationAveraging
 from bayesian_transformer._config import BayesianLayerConfig
-from bayesian_transformer._linear import is_plain, widen
+from bayesian_transformer._linear import Stage
 from bayesian_transformer._masks import Masks
-from bayesian_transformer._moments import pass_moments, token_mean
+from bayesian_transformer._moments import pass_moments
 from bayesian_transformer._pooling import token_peaks
 from bayesian_transformer._versioned import VersionedModule
 from bayesian_transformer.statistics_encoder_v2 import StatisticsEncoderV2
-
-_LARGEST_PADDING = 1e3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,12 +65,13 @@ class SelfAttention(nn.Module):
     def forward(
         self, x: Tensor, masks: Masks, with_variance: bool, with_passes: bool, with_weights: bool
     ) -> Attended:
-        projected = widen(self.in_proj, x).unflatten(2, (3, self.num_heads, -1))
+        projected = Stage(self.in_proj)(x, masks.real).unflatten(2, (3, self.num_heads, -1))
         query, key, value = (part.transpose(1, 2) for part in projected.unbind(2))
         draw = self.averaging.draw(x.shape[1], masks.real)
         weights = self.averaging.mean_weights(query, key, masks, draw) if with_weights else None
         reduce = "none" if with_passes else "mean_var" if with_variance else "mean"
-        out = self.averaging(query, key, value, masks, reduce, draw)
+        queries = masks.real if x.is_cpu else None  # elsewhere a query mask only adds work
+        out = self.averaging(query, key, value, masks, reduce, draw, queries)
         if with_passes:
             passes = _merge_heads(out).transpose(0, 1)
             return Attended(*pass_moments(passes), passes, weights)
@@ -90,6 +89,10 @@ def _accept_torch_names(module: nn.Module, state: dict[str, Any], prefix: str, *
 
 def _merge_heads(x: Tensor) -> Tensor:
     return x.transpose(-2, -3).flatten(-2)
+
+
+def _cleared(x: Tensor, real: Tensor | None) -> Tensor:
+    return x if real is None else torch.where(real.unsqueeze(-1), x, 0)
 
 
 class BayesianBlock(VersionedModule):
@@ -147,55 +150,76 @@ class BayesianBlock(VersionedModule):
         features: bool = False,
         weights: bool = False,
     ) -> dict[str, Any]:
-        if masks.real is not None:
-            # Padding keeps ordinary values, as in PyTorch's layer, but none that could become NaN.
-            x = torch.where(masks.real.unsqueeze(2) | (x.abs() < _LARGEST_PADDING), x, 0)
+        real = masks.real
+        # Where the kernels alone see the tokens, they read no padding and write zeros there.
+        to_clear = None if real is None or self._is_all_fused(x) else real
+        x = _cleared(x, to_clear)
         if self.training:
             x = _distributed.tie(x, self.statistics)
         attention_input = self.norm1(x) if self.norm_first else x
         attended = self.self_attn(attention_input, masks, uncertainty, passes, weights)
         mean, variance, each_pass, mean_weights = attended
         # The mean goes first, so that its dropout does not depend on what else is asked for.
-        hidden, activations = self._after_attention(x, mean)
-        out: dict[str, Any] = {"hidden_states": hidden}
+        hidden, activations = self._after_attention(x, mean, real)
+        out: dict[str, Any] = {"hidden_states": _cleared(hidden, to_clear)}
         if features:
-            out["features"] = activations
+            out["features"] = _cleared(activations, to_clear)
         if passes:
-            out["passes"], pass_activations = self._after_attention(x.unsqueeze(1), each_pass)
+            by_pass = None if real is None else real.unsqueeze(1)
+            pass_hidden, pass_activations = self._after_attention(
+                x.unsqueeze(1), each_pass, by_pass
+            )
+            by_pass = None if to_clear is None else by_pass
+            out["passes"] = _cleared(pass_hidden, by_pass)
             if features:
-                out["pass_features"] = pass_activations
+                out["pass_features"] = _cleared(pass_activations, by_pass)
         if weights:
             out["attention_weights"] = mean_weights
         if uncertainty:
-            peaks = token_peaks(activations, masks.real)
-            out.update(self._uncertainty(mean, variance, peaks, masks.real))
+            peaks = token_peaks(activations, to_clear)
+            out.update(self._uncertainty(mean, variance, peaks, real))
         return out
 
-    def _after_attention(self, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
-        """The layer's output, and the feed-forward block's activations."""
-        x = x + self.dropout(self.self_attn.out_proj(attended))
-        x = x if self.norm_first else self.norm1(x)
-        activations = self._activations(self.norm2(x) if self.norm_first else x)
-        x = x + self.dropout(self.linear2(self.dropout(activations)))
-        return x if self.norm_first else self.norm2(x), activations
+    def _stages(self) -> tuple[Stage, Stage, Stage]:
+        """What follows the attention: its projection, and the feed-forward block's two halves."""
+        norm1, norm2 = (None, None) if self.norm_first else (self.norm1, self.norm2)
+        return (
+            Stage(self.self_attn.out_proj, dropout=self.dropout, norm=norm1),
+            Stage(self.linear1, relu=self.activation is nn.functional.relu),
+            Stage(self.linear2, input_dropout=self.dropout, dropout=self.dropout, norm=norm2),
+        )
 
-    def _activations(self, x: Tensor) -> Tensor:
-        if self.activation is nn.functional.relu and is_plain(self.linear1, x):
-            return widen(self.linear1, x).relu_()  # in place saves the layer's largest allocation
-        return self.activation(self.linear1(x))
+    def _is_all_fused(self, x: Tensor) -> bool:
+        if self.norm_first or self.activation is not nn.functional.relu:
+            return False
+        return all(stage.fuses(x) for stage in (Stage(self.self_attn.in_proj), *self._stages()))
+
+    def _after_attention(
+        self, x: Tensor, attended: Tensor, real: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The layer's output, and the feed-forward block's activations."""
+        project, widen, narrow = self._stages()
+        x = project(attended, real, residual=x)
+        activations = widen(self.norm2(x) if self.norm_first else x, real)
+        if not widen.relu:
+            activations = self.activation(activations)
+        return narrow(activations, real, residual=x), activations
 
     def _uncertainty(
         self, mean: Tensor, variance: Tensor, peaks: Tensor, real: Tensor | None
     ) -> dict[str, Any]:
-        pooled_variance = token_mean(variance, real)
+        """From the moments as `self_attn` gives them: on the CPU, with zeros at padding."""
+        if not variance.is_cpu:
+            mean, variance = _cleared(mean, real), _cleared(variance, real)
+        count = max(mean.shape[1], 1) if real is None else real.sum(1, keepdim=True).clamp(min=1)
+        pooled_mean = mean.sum(1, dtype=variance.dtype) / count
+        pooled_variance = variance.sum(1) / count
         epistemic = pooled_variance.mean(1)
-        encoded = self.statistics._encode(token_mean(mean, real), pooled_variance, peaks)
-        aleatoric = encoded["uncertainty"]
-        by_token = variance.mean(2)
+        aleatoric = self.statistics._encode(pooled_mean, pooled_variance, peaks)["uncertainty"]
         return {
             "epistemic_uncertainty": epistemic,
             "aleatoric_uncertainty": aleatoric,
-            "token_uncertainty": by_token if real is None else torch.where(real, by_token, 0),
+            "token_uncertainty": variance.mean(2),
             "uncertainty": {
                 "total": epistemic + aleatoric,
                 "epistemic": epistemic,

@@ -286,17 +286,3 @@ def test_bad_config_is_refused(config, message):
 def test_bad_input_is_refused(x, mask, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make_layer()(x, mask)
-
-
-@pytest.mark.parametrize("change", ["nothing", "hook", "wrapper", "patch"])
-def test_inference_respects_changes_to_the_linear_modules(change):
-    layer, x = make_layer().eval(), torch.randn(2, 12, 32)
-    if change == "hook":
-        layer.linear1.register_forward_hook(lambda module, args, out: -out)
-    elif change == "wrapper":
-        layer.self_attn.in_proj = nn.Sequential(layer.self_attn.in_proj, nn.Tanh())
-    elif change == "patch":
-        layer.linear1.forward = lambda x: x.repeat(1, 1, 4)
-    expected = layer(x, return_uncertainty=True)
-    with torch.inference_mode():
-        torch.testing.assert_close(layer(x, return_uncertainty=True), expected)

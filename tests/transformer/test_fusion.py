@@ -1,0 +1,141 @@
+"""The layer's fused stages and skipped padding change no result, and yield to its modules."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from bayesian_transformer import BayesianEncoderLayer, _linear
+from tests.transformer.test_layer import gradients, lengths_mask, make_layer
+
+MASK = lengths_mask(12, 12, 3, 0)
+MODULES = ["self_attn.in_proj", "self_attn.out_proj", "linear1", "linear2", "norm1", "norm2"]
+
+
+@pytest.fixture
+def fused_calls(monkeypatch):
+    calls, op = [], _linear.fused_linear
+
+    def spy(*args, **options):
+        calls.append(options)
+        return op(*args, **options)
+
+    monkeypatch.setattr(_linear, "fused_linear", spy)
+    return calls
+
+
+def watched(layer):
+    """A twin that calls each module on every token."""
+    twin = copy.deepcopy(layer)
+    for name in MODULES:
+        twin.get_submodule(name).register_forward_hook(lambda *_: None)
+    return twin
+
+
+def nan_padded():
+    return torch.randn(3, 12, 32).masked_fill(~MASK[..., None], math.nan)
+
+
+@pytest.mark.parametrize("largest", [2**18, 32 * 96, 0], ids=["fused", "half", "gathered"])
+def test_every_route_gives_the_results_of_the_modules(monkeypatch, fused_calls, largest):
+    monkeypatch.setattr(_linear, "_LARGEST_FUSED_WEIGHT", largest)
+    layer, x, found = make_layer(dropout=0.0), nan_padded(), []
+    for one in (layer, watched(layer)):
+        torch.manual_seed(1)
+        out = one(x, MASK, True, True, True)
+        found.append((out, gradients(one, x, lambda x, one=one: one(x, MASK, True))))
+    torch.testing.assert_close(*found, atol=2e-5, rtol=1e-4)
+    assert len(fused_calls) == {2**18: 11, 32 * 96: 5, 0: 0}[largest]
+    assert all(options["mask"] is not None for options in fused_calls)
+    for name in ("hidden_states", "features", "token_uncertainty"):
+        assert not found[0][0][name][~MASK].any()
+
+
+@pytest.mark.parametrize("options", [{"norm_first": True}, {"activation": torch.sigmoid}], ids=str)
+def test_other_architectures_ignore_what_padding_holds(options):
+    layer = BayesianEncoderLayer(32, 4, 48, batch_first=True, **options)
+    out = layer(nan_padded(), None, ~MASK)
+    out.sin().sum().backward()
+    assert not out[~MASK].any()
+    assert all(p.grad.isfinite().all() for p in layer.parameters() if p.grad is not None)
+
+
+def test_padding_skips_the_linear_modules_that_cannot_be_fused(monkeypatch):
+    rows, linear = [], nn.functional.linear
+
+    def spy(x, *rest):
+        rows.append(x.shape[:-1].numel())
+        return linear(x, *rest)
+
+    monkeypatch.setattr(nn.functional, "linear", spy)
+    with torch.autocast("cpu", torch.bfloat16):
+        make_layer()(torch.randn(3, 12, 32), MASK)
+    assert rows == [MASK.sum()] * 4
+
+
+@pytest.mark.parametrize("name", [*MODULES, "dropout"])
+@pytest.mark.parametrize("change", ["hook", "backward hook", "global hook", "wrapper", "patch"])
+def test_a_changed_module_is_called_on_the_whole_batch(name, change):
+    layer, shapes = make_layer(), []
+    module = layer.get_submodule(name)
+
+    def note(x):
+        shapes.append(x.shape[:2])
+        return x
+
+    class Wrapper(nn.Module):
+        def forward(self, x):
+            return note(module(x))
+
+    def hook(called, _, out):
+        if called is module:
+            note(out[0] if isinstance(out, tuple) else out)
+
+    handle = None
+    if change == "hook":
+        module.register_forward_hook(hook)
+    elif change == "backward hook":
+        module.register_full_backward_hook(hook)
+    elif change == "global hook":
+        handle = nn.modules.module.register_module_forward_hook(hook)
+    elif change == "wrapper":
+        layer.set_submodule(name, Wrapper())
+    else:
+        module.forward = lambda x: note(type(module).forward(module, x))
+    try:
+        layer(torch.randn(3, 12, 32, requires_grad=True), MASK)["hidden_states"].sum().backward()
+    finally:
+        if handle:
+            handle.remove()
+    assert shapes == [(3, 12)] * (3 if name == "dropout" else 1)
+
+
+def test_the_dropout_module_sets_the_rates(fused_calls):
+    layer, x = make_layer(), torch.randn(1, 4, 32)
+    layer.dropout.p = 0.4
+    layer(x)
+    layer.eval()(x)
+    layer.dropout.train()  # as for Monte Carlo dropout
+    layer(x)
+    rates = [(options["input_dropout_p"], options["dropout_p"]) for options in fused_calls]
+    dropping = [(0, 0), (0, 0.4), (0, 0), (0.4, 0.4)]
+    assert rates == [*dropping, *[(0, 0)] * 4, *dropping]
+
+
+def test_a_parametrised_weight_is_used_and_trained():
+    layer, twin = make_layer().eval(), make_layer().eval()
+    twin.load_state_dict(layer.state_dict())
+    nn.utils.parametrizations.weight_norm(layer.linear1)
+    x = torch.randn(3, 12, 32)
+    out = layer(x, MASK)["hidden_states"]
+    torch.testing.assert_close(out, twin(x, MASK)["hidden_states"])
+    out.sin().sum().backward()
+    assert all(p.grad.any() for p in layer.linear1.parameters())
+
+
+def test_vmap_over_masks_needs_no_gathering():
+    layer, x = make_layer().eval().double(), torch.randn(3, 12, 32).double()
+    mapped = torch.func.vmap(lambda x, mask: layer(x[None], mask[None])["hidden_states"][0])
+    torch.testing.assert_close(mapped(x, MASK), layer(x, MASK)["hidden_states"])
