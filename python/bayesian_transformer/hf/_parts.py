@@ -9,7 +9,7 @@ from bayesian_transformer import _distributed
 from bayesian_transformer._block import Architecture, BayesianBlock
 from bayesian_transformer._config import BayesianLayerConfig
 from bayesian_transformer._masks import read_mask
-from bayesian_transformer._pooling import token_peaks
+from bayesian_transformer._pooling import linear_peaks
 from bayesian_transformer.hf._config import BayesianTransformerConfig
 
 
@@ -49,7 +49,9 @@ class PoolingLayer(BayesianBlock):
             x = _distributed.tie(x, self.statistics)
         mean, variance, each_pass, _ = self.self_attn(x, masks, uncertainty, passes, False)
         out: dict[str, Any] = {"peaks": self._peaks(x, mean, masks.real)}
-        if passes:  # One at a time, so that the features stay in cache.
+        if passes and self.config.k_permutations == 1 and not self.training:
+            out["pass_peaks"] = out["peaks"].unsqueeze(1)
+        elif passes:  # One at a time, so that the features stay in cache.
             peaks = [self._peaks(x, attended, masks.real) for attended in each_pass.unbind(1)]
             out["pass_peaks"] = torch.stack(peaks, 1)
         if uncertainty:
@@ -58,4 +60,4 @@ class PoolingLayer(BayesianBlock):
 
     def _peaks(self, x: Tensor, attended: Tensor, real: Tensor | None) -> Tensor:
         x = self.norm1(x + self.dropout(self.self_attn.out_proj(attended)))
-        return token_peaks(self.linear1(x), real)  # Its floor of 0 is the ReLU.
+        return linear_peaks(self.linear1, x, real)  # Its floor of 0 is the ReLU.
