@@ -31,6 +31,7 @@ class PermutationAveraging(nn.Module):
     def __init__(self, config: BayesianLayerConfig) -> None:
         super().__init__()
         self.config = config
+        self.dropout_p = config.dropout
         self.position_bias = nn.Parameter(torch.empty(config.n_heads, 2 * config.radius + 1))
         self.register_buffer("eval_key", torch.empty(4))
         self.generator = None
@@ -68,7 +69,7 @@ class PermutationAveraging(nn.Module):
             positions,
             self.position_bias,
             masks.attention,
-            self.config.dropout if self.training else 0.0,
+            self.dropout_p if self.training else 0.0,
             masks.causal,
             reduce=reduce,
             relaxed=relaxed,

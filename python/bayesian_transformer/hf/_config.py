@@ -36,6 +36,7 @@ class BayesianTransformerConfig(PreTrainedConfig):
         d_ff: int | None = None,
         k_permutations: int = 5,
         dropout: float = 0.1,
+        attention_dropout: float | None = None,
         radius: int = 4,
         permutation_spread: float = 0.4,
         use_learned_permutations: bool = True,
@@ -58,6 +59,7 @@ class BayesianTransformerConfig(PreTrainedConfig):
         self.d_ff = d_ff
         self.k_permutations = k_permutations
         self.dropout = dropout
+        self.attention_dropout = attention_dropout
         self.radius = radius
         self.permutation_spread = permutation_spread
         self.use_learned_permutations = use_learned_permutations
@@ -105,6 +107,8 @@ def checked_layer_config(config: BayesianTransformerConfig) -> BayesianLayerConf
     _validate.count("n_layers", config.n_layers)
     _validate.positive("embedding_scale", config.embedding_scale)
     _validate.positive("initializer_range", config.initializer_range)
+    if config.attention_dropout is not None:
+        _validate.number("attention_dropout", config.attention_dropout, 0, 1)
     _validate.number("word_dropout", config.word_dropout, 0, 1)
     _validate.number("auxiliary_loss_weight", config.auxiliary_loss_weight, 0)
     _validate.number("uncertainty_loss_weight", config.uncertainty_loss_weight, 0)

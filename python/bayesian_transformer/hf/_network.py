@@ -20,7 +20,7 @@ from bayesian_transformer.hf._review import StoredThreshold
 from bayesian_transformer.hf._unfamiliarity import TokenCounts
 
 # Far above the gradient of a rare word, whose embedding Adam would otherwise move at full speed.
-_EMBEDDING_EPS = 1e-4
+EMBEDDING_EPS = 1e-4
 
 
 @dataclasses.dataclass
@@ -160,7 +160,7 @@ class Network(PreTrainedModel):
             group["params"] = [p for p in group["params"] if p is not words]
         embedding_lr = _validate.number("embedding_lr", embedding_lr, 0)
         groups.append(
-            {"name": "embeddings", "params": [words], "lr": embedding_lr, "eps": _EMBEDDING_EPS}
+            {"name": "embeddings", "params": [words], "lr": embedding_lr, "eps": EMBEDDING_EPS}
         )
         return torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
 
@@ -169,6 +169,9 @@ def _new_parts(config: Any) -> nn.ModuleDict:
     settings = checked_layer_config(config)
     earlier = [BayesianExpectationTransformerLayer(settings) for _ in range(config.n_layers - 1)]
     last = PoolingLayer(settings)
+    if config.attention_dropout is not None:
+        for layer in (*earlier, last):
+            layer.self_attn.averaging.dropout_p = config.attention_dropout
     return nn.ModuleDict(
         {
             "embeddings": WordEmbeddings(config),

@@ -126,3 +126,11 @@ def test_extra_outputs_can_be_declined_but_not_had(name):
     assert torch.equal(model(ids, **{name: False}).logits, model(ids).logits)
     with pytest.raises(ValueError, match=f"{name} is True"):
         model(ids, **{name: True})
+
+
+@pytest.mark.parametrize(("attention_dropout", "varies"), [(None, False), (0.5, True)])
+def test_attention_dropout_stands_apart(attention_dropout, varies):
+    still = {"use_learned_permutations": False, "permutation_spread": 0, "word_dropout": 0}
+    model = make_model(dropout=0, attention_dropout=attention_dropout, **still).train()
+    ids = random_ids(2, 9)
+    assert model(ids).logits.equal(model(ids).logits) != varies
