@@ -1,4 +1,4 @@
-# `make bench` and `make test` set up all that they need, in .venv.
+# `make bench`, `make imdb` and `make test` set up all that they need, in .venv.
 PYTHON ?= python3
 # Without a GPU, pip takes a CPU build of this version wherever it is offered one.
 TORCH ?= torch==2.13.0
@@ -7,11 +7,15 @@ COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0$$')
 
-.PHONY: bench test lint sanitize
+.PHONY: bench imdb test lint sanitize
 
 bench: .venv/.base
 	$(BIN)/python -m bayes_kernels build $(if $(HAS_GPU),|| true)
 	$(BIN)/python -m bayes_kernels bench $(ARGS)
+
+imdb: .venv/.imdb
+	$(BIN)/python benchmarks/benchmark_transformer_comparison.py \
+		$(if $(HAS_GPU),--device cuda) $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/python -m pytest $(ARGS)
@@ -41,6 +45,10 @@ endif
 	$(INSTALL) --editable . scipy
 	@touch $@
 
+.venv/.imdb: .venv/.base
+	$(INSTALL) --editable ".[imdb]"
+	@touch $@
+
 .venv/.dev: .venv/.base
-	$(INSTALL) --editable ".[dev,datasets,transformers,calibration,plot$(if $(filter Linux,$(shell uname)),$(COMMA)triton)]"
+	$(INSTALL) --editable ".[dev,imdb$(if $(filter Linux,$(shell uname)),$(COMMA)triton)]"
 	@touch $@

@@ -61,12 +61,13 @@ class Texts:
         return self.select(rest), self.select(held)
 
     def subset(self, count: int, seed: int) -> "Texts":
+        return self.select(self.sample_rows(count, seed))
+
+    def sample_rows(self, count: int, seed: int) -> list[int]:
         """A stratified sample in file order, with every class if `count` allows it."""
         if count < 1:
             raise DataError(f"a subset needs at least one row, not {count}")
-        if count >= len(self):
-            return self
-        return self.select(np.sort(_stratified_order(self.labels.numpy(), seed)[:count]))
+        return sorted(_stratified_order(self.labels.numpy(), seed)[:count].tolist())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,46 +8,42 @@ import torch
 from torch import Tensor
 
 from bayesian_transformer.calibration import error_auroc
+from benchmarks._imdb import metrics, networks
+from benchmarks._imdb.data import DataError
+
+_ROWS = 1000
 
 
-def equal_length_controls(
-    familiar: list[Tensor], outside: list[Tensor], openings: bool, seed: int
-) -> list[Tensor]:
+def equal_length_controls(familiar: list[Tensor], outside: list[Tensor], seed: int) -> list[Tensor]:
     """For each outside text, as many tokens from a random familiar text that is long enough.
 
-    They are its opening, or a window at a random place, between its own first and last tokens.
+    They are a window at a random place, between the text's own first and last tokens.
     """
     rng, by_length = random.Random(seed), sorted(familiar, key=len)
     controls = []
     for n in map(len, outside):
         text = by_length[rng.randrange(bisect.bisect_left(by_length, n, key=len), len(by_length))]
-        start = 1 if openings else rng.randint(1, len(text) - n + 1)
+        start = rng.randint(1, len(text) - n + 1)
         controls.append(torch.cat([text[:1], text[start : start + n - 2], text[-1:]]))
     return controls
 
 
-def figures(model: Any, familiar: list[Tensor], outside: list[Tensor], seed: int) -> dict[str, Any]:
-    """AUROCs on the odd rows of `outside`. The even rows are for choosing among scores."""
+def sample(name: str, familiar: list[Tensor], outside: list[Tensor]) -> list[Tensor]:
+    """Odd rows alone: `unfamiliarity` was chosen on even rows of the sets that the docs use."""
     longest = max(map(len, familiar))
-    outside = [text for text in outside[1::2] if 2 <= len(text) <= longest]
-    of_outside = _scores(model, outside)
+    usable = [text for text in outside[1::2] if 2 <= len(text) <= longest]
+    if not usable:
+        raise DataError(f"--shift {name} has no text as short as the longest test text")
+    return random.Random(0).sample(usable, min(_ROWS, len(usable)))
+
+
+def figures(network: Any, familiar: list[Tensor], outside: list[Tensor]) -> dict[str, float]:
+    """Each score's AUROC for being outside."""
+    out = networks.score(network, equal_length_controls(familiar, outside, 0) + outside)
     is_outside = torch.arange(2 * len(outside)) >= len(outside)
-    result: dict[str, Any] = {"rows": len(outside)}
-    for name, openings in (("openings", True), ("windows", False)):
-        of_controls = _scores(model, equal_length_controls(familiar, outside, openings, seed))
-        result[f"auroc_against_{name}"] = {
-            score: error_auroc(torch.cat([of_controls[score], of_outside[score]]), is_outside)
-            for score in of_outside
-        }
-    return result
-
-
-def _scores(model: Any, texts: list[Tensor]) -> dict[str, Tensor]:
-    out = model.predict(texts)
-    widths = (1.0 + model.token_counts.tokens.cpu()).rsqrt()
-    return {
-        "unfamiliarity": out["unfamiliarity"],
-        "token_counts_alone": torch.stack([widths[text].mean() for text in texts]),
-        "total": out["uncertainty"]["total"],
-        "epistemic": out["uncertainty"]["epistemic"],
-    }
+    p = metrics.predict(out["pass_logits"], is_outside)
+    scores = {"top_probability": p.doubt}
+    if "unfamiliarity" in out:
+        scores = {key: p.uncertainty[key] for key in ("total", "epistemic")}
+        scores["unfamiliarity"] = out["unfamiliarity"]
+    return {name: error_auroc(score, is_outside) for name, score in scores.items()}

@@ -1,49 +1,119 @@
-"""The training recipe."""
+"""The training loop. Each epoch depends on its checkpoint alone, so a resumed run is the same."""
 
-import tempfile
+import logging
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import Trainer, TrainingArguments
+from tqdm import tqdm
 
-from bayesian_transformer.hf import TemperatureAnnealingCallback
-from benchmarks._imdb.data import Texts
+from benchmarks._files import atomic_path
+from benchmarks._imdb import networks
+from benchmarks._imdb.data import DataError, Texts
+from benchmarks._imdb.recipe import Recipe
 
-BATCH_SIZE = 32
+log = logging.getLogger("imdb")
+Batch = tuple[Tensor, Tensor | None, Tensor]  # ids, which of them are real, labels
 
-
-def train(model: Any, texts: Texts, epochs: int, seed: int) -> None:
-    """The model's own optimiser, decaying linearly, on batches of like length."""
-    pairs = zip(texts.ids, texts.labels, strict=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = TrainingArguments(
-            scratch,
-            num_train_epochs=epochs,
-            per_device_train_batch_size=BATCH_SIZE,
-            train_sampling_strategy="group_by_length",
-            max_grad_norm=0.0,
-            logging_steps=100,
-            save_strategy="no",
-            report_to="none",
-            dataloader_pin_memory=False,
-            seed=seed,
-        )
-        Trainer(
-            model,
-            arguments,
-            data_collator=_collate,
-            train_dataset=[{"input_ids": ids, "labels": label} for ids, label in pairs],
-            optimizers=(model.make_optimizer(), None),
-            callbacks=[TemperatureAnnealingCallback()],
-        ).train()
+_BATCHES_SORTED_TOGETHER = 100
+_CHECKPOINT_VERSION = 1
 
 
-def _collate(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    ids = [row["input_ids"] for row in rows]
+def batches(texts: Texts, size: int) -> Iterator[Batch]:
+    """Random batches of like length, in random order, drawn from torch's generator."""
+    lengths = torch.tensor([len(x) for x in texts.ids])
+    groups: list[Tensor] = []
+    for pool in torch.randperm(len(lengths)).split(size * _BATCHES_SORTED_TOGETHER):
+        groups += pool[lengths[pool].argsort(stable=True)].split(size)
+    for index in torch.randperm(len(groups)).tolist():
+        rows = groups[index]
+        ids = pad_sequence([texts.ids[row] for row in rows.tolist()], batch_first=True)
+        real = torch.arange(ids.shape[1]) < lengths[rows].unsqueeze(1)
+        yield ids, None if real.all() else real, texts.labels[rows]
+
+
+def make_optimizer(network: Any, recipe: Recipe) -> torch.optim.Optimizer:
+    rates = {key: getattr(recipe, key) for key in ("embedding_lr", "permutation_lr", "bias_lr")}
+    return network.make_optimizer(recipe.lr, **rates)
+
+
+def step(network: Any, optimizer: torch.optim.Optimizer, batch: Batch) -> Tensor:
+    device = networks.device_of(network)
+    ids, real, labels = batch
+    real = None if real is None else real.to(device)
+    loss = networks.loss(network, ids.to(device), real, labels.to(device))
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def train(
+    network: Any,
+    texts: Texts,
+    recipe: Recipe,
+    seed: int,
+    *,
+    title: str,
+    validation: Texts | None = None,
+    checkpoint: Path | None = None,
+) -> list[dict[str, float]]:
+    """Trains with linearly decaying rates, from `checkpoint` if it exists. A record an epoch."""
+    steps = math.ceil(len(texts) / recipe.batch_size)
+    optimizer = make_optimizer(network, recipe)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps * recipe.epochs)
+    parts = {"network": network, "optimizer": optimizer, "schedule": schedule}
+    history = _restore(checkpoint, parts) if checkpoint and checkpoint.exists() else []
+    if history:
+        log.info("%s: resuming after epoch %d", title, len(history))
+    for epoch in range(len(history), recipe.epochs):
+        torch.manual_seed(hash((seed, epoch)))
+        label, start = f"{title}, epoch {epoch + 1}/{recipe.epochs}", time.perf_counter()
+        network.train()
+        losses = []
+        for batch in tqdm(batches(texts, recipe.batch_size), label, steps, False, disable=None):
+            losses.append(step(network, optimizer, batch))
+            schedule.step()
+        record = {"loss": torch.stack(losses).mean().item(), "seconds": time.perf_counter() - start}
+        if not math.isfinite(record["loss"]):
+            raise DataError(f"{label}: the loss is {record['loss']}; lower the recipe's rates")
+        for layer in getattr(network, "layers", ()):
+            layer.anneal_temperature()
+        if validation is not None:
+            record |= validate(network, validation)
+        history.append(record)
+        if checkpoint:
+            _save(checkpoint, parts, history)
+        log.info("%s: %s", label, ", ".join(f"{key} {x:.4g}" for key, x in record.items()))
+    return history
+
+
+def validate(network: Any, texts: Texts) -> dict[str, float]:
+    logits = networks.single_pass(network, texts.ids)
     return {
-        "input_ids": pad_sequence(ids, batch_first=True),
-        "attention_mask": pad_sequence([torch.ones_like(x) for x in ids], batch_first=True),
-        "labels": torch.stack([row["labels"] for row in rows]),
+        "validation_accuracy": (logits.argmax(1) == texts.labels).double().mean().item(),
+        "validation_nll": torch.nn.functional.cross_entropy(logits, texts.labels).item(),
     }
+
+
+def _save(path: Path, parts: dict[str, Any], history: list[dict[str, float]]) -> None:
+    states = {name: part.state_dict() for name, part in parts.items()}
+    with atomic_path(path) as temporary:
+        torch.save({"format_version": _CHECKPOINT_VERSION, "history": history, **states}, temporary)
+
+
+def _restore(path: Path, parts: dict[str, Any]) -> list[dict[str, float]]:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        if saved["format_version"] > _CHECKPOINT_VERSION:
+            raise ValueError(f"its format version, {saved['format_version']}, is too new")
+        for name, part in parts.items():
+            part.load_state_dict(saved[name])
+    except Exception as error:  # torch.load raises many kinds
+        raise DataError(f"cannot resume from {path} ({error}); delete it to train anew") from error
+    return saved["history"]

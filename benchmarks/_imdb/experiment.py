@@ -1,0 +1,122 @@
+"""The comparison from end to end: train, score, time, and write every output."""
+
+import argparse
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from bayes_kernels import _info
+from benchmarks._files import atomic_path, write_json
+from benchmarks._imdb import command, exports, plots, report, shift, summary, timing, use_cases
+from benchmarks._imdb.data import load_corpus, load_outside
+from benchmarks._imdb.recipe import QUICK, make_recipes
+from benchmarks._imdb.splits import make_splits
+from benchmarks._imdb.study import LABELS, Outcome, Study
+
+log = logging.getLogger("imdb")
+
+_FORMAT_VERSION = 1
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = command.make_parser(description)
+    add = parser.add_argument
+    default = ["bayesian", "standard"]
+    add("--models", nargs="+", choices=[*LABELS, "all"], default=default, help="the rows")
+    add("--use-cases", action="store_true", help="add few training rows and active learning")
+    add(
+        "--shift",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("SOURCE", "SPLIT"),
+        help="outside text to tell from the test set, such as: fancyzhx/ag_news test; repeatable",
+    )
+    return parser
+
+
+def run(args: argparse.Namespace, runs: int) -> None:
+    with command.logged(args.output):
+        command.require("matplotlib", "sklearn", "scipy")
+        recipes = make_recipes(QUICK if args.quick else {}, args.recipe)
+        splits = make_splits(load_corpus(args), recipes["bayesian"])
+        outside = {}  # Read now, so that a wrong path does not wait for the training.
+        for source, split in args.shift:
+            name = f"{Path(source).name}/{split}"
+            texts = load_outside(source, split, splits.corpus.tokenizer)
+            outside[name] = shift.sample(name, splits.test.ids, texts)
+        seeds = list(range(args.seed, args.seed + runs))
+        study = Study(recipes, splits, seeds, args.output, args.device)
+        rows = [row for row in LABELS if row in args.models or "all" in args.models]
+
+        outcomes = _outcomes(study, rows)
+        results = _results(study, outcomes) | {"timing": timing.time_rows(study, rows)}
+        _write(results, outcomes, args.output)
+        if outside:
+            results["shift"] = use_cases.shifted_text(study, outside)
+        if args.use_cases:
+            results["few_rows"] = use_cases.few_rows(study)
+            results["active_learning"] = use_cases.active_learning(study)
+        if outside or args.use_cases:
+            _write(results, outcomes, args.output)
+    print(report.markdown(results))
+
+
+def _outcomes(study: Study, rows: list[str]) -> dict[str, list[Outcome]]:
+    outcomes: dict[str, list[Outcome]] = {row: [] for row in rows}
+    for seed in study.seeds:
+        for row in rows:
+            if seed not in study.seeds_of(row):
+                continue
+            outcome = study.outcome(row, seed)
+            log.info("%s, seed %d: test accuracy %.4f", row, seed, outcome.figures["accuracy"])
+            if not outcomes[row]:
+                exports.export(study, row, outcome)
+            outcomes[row].append(outcome)
+    return outcomes
+
+
+def _results(study: Study, outcomes: dict[str, list[Outcome]]) -> dict[str, Any]:
+    splits, corpus = study.splits, study.splits.corpus
+    models = {
+        row: {
+            "parameters": found[0].facts["parameters"],
+            "summary": summary.summarise([outcome.figures for outcome in found]),
+            "runs": [
+                {"seed": o.seed, "calibration_temperature": o.temperature, **o.figures}
+                | {
+                    key: x
+                    for key, x in o.facts.items()
+                    if key not in ("parameters", "permutations")
+                }
+                for o in found
+            ],
+        }
+        for row, found in outcomes.items()
+    }
+    others = [row for row in outcomes if row != "bayesian" and "bayesian" in outcomes]
+    return {
+        "format_version": _FORMAT_VERSION,
+        "data": {
+            "name": corpus.name,
+            "fingerprint": corpus.fingerprint,
+            "classes": corpus.classes,
+            "train_rows": len(splits.train),
+            "validation_rows": len(splits.validation),
+            "test_rows": len(splits.test),
+            "test_rows_in_file": len(corpus.test),
+        },
+        "machine": _info.machine(study.device),
+        "seeds": study.seeds,
+        "recipes": {family: dataclasses.asdict(x) for family, x in study.recipes.items()},
+        "models": models,
+        "bayesian_minus": {x: summary.compare(outcomes["bayesian"], outcomes[x]) for x in others},
+    }
+
+
+def _write(results: dict[str, Any], outcomes: dict[str, list[Outcome]], output: Path) -> None:
+    write_json(output / "benchmark_results.json", results)
+    with atomic_path(output / "BENCHMARK_REPORT.md") as path:
+        path.write_text(report.markdown(results), encoding="utf-8")
+    plots.draw_all(results, {row: found[0].test for row, found in outcomes.items()}, output)

@@ -1,0 +1,40 @@
+"""What a user takes away from a row's first seed: its predictions and its model."""
+
+import tempfile
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from benchmarks._imdb import networks
+from benchmarks._imdb.predictions import write_predictions
+from benchmarks._imdb.study import Outcome, Study
+
+
+def export(study: Study, row: str, outcome: Outcome) -> None:
+    test, classes = outcome.test, study.splits.corpus.classes
+    confidence, predicted = test.probs.max(1)
+    columns = {
+        "row": study.splits.test_rows,
+        "label": [classes[index] for index in test.labels.tolist()],
+        "prediction": [classes[index] for index in predicted.tolist()],
+        "confidence": confidence.tolist(),
+        **{f"{name}_uncertainty": x.tolist() for name, x in test.uncertainty.items()},
+    }
+    write_predictions(study.output / f"predictions_{row}.csv", columns)
+    if row in networks.NAMES:
+        _save_model(study, row, outcome)
+
+
+def _save_model(study: Study, row: str, outcome: Outcome) -> None:
+    network, folder = study.run(row, outcome.seed).trained()[0], study.output / f"model_{row}"
+    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft:
+        if row == "standard":
+            notes = {"format_version": "1", "temperature": str(outcome.temperature)}
+            save_file(network.state_dict(), Path(draft) / "model.safetensors", notes)
+        else:
+            network.calibrator.temperature.fill_(outcome.temperature)
+            network.save_pretrained(draft)
+        study.splits.corpus.tokenizer.save_pretrained(draft)
+        for path in Path(draft).iterdir():
+            path.replace(folder / path.name)

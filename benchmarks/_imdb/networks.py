@@ -1,0 +1,114 @@
+"""The transformers that are compared, behind one interface."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayesian_transformer import hf
+from bayesian_transformer.hf._inputs import length_batches
+from bayesian_transformer.learned_permutations import LearnedPermutationGenerator
+from benchmarks._imdb.data import Corpus, Texts
+from benchmarks._imdb.recipe import Recipe
+from benchmarks._imdb.standard import StandardClassifier
+
+# What each Bayesian network changes in the recipe.
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "bayesian": {},
+    "sampled": {"use_learned_permutations": False},
+    "true_order": {"use_learned_permutations": False, "k_permutations": 1, "permutation_spread": 0},
+}
+NAMES = (*_VARIANTS, "standard")
+_SMOOTHING = 20  # texts; heavy, or a rare word would start as its own texts' label
+
+
+def build(name: str, recipe: Recipe, corpus: Corpus, texts: Texts, seed: int, device: str) -> Any:
+    """A new network, to be trained on `texts`."""
+    torch.manual_seed(seed)
+    shared = "d_model n_heads k_permutations radius permutation_spread dropout word_dropout"
+    settings = {key: getattr(recipe, key) for key in shared.split()} | _VARIANTS.get(name, {})
+    config = hf.BayesianTransformerConfig(
+        vocab_size=len(corpus.tokenizer),
+        pad_token_id=corpus.tokenizer.pad_token_id,
+        id2label=dict(enumerate(corpus.classes)),
+        label2id={label: index for index, label in enumerate(corpus.classes)},
+        attention_dropout=0.0,  # with any, the baseline would lose PyTorch's fast kernel
+        **settings,
+    )
+    network: Any
+    if name == "standard":
+        network = StandardClassifier(config, recipe.positions == "sinusoidal")
+    else:
+        network = hf.BayesianTransformerForSequenceClassification(config)
+    ratios = _class_ratios(texts, config.vocab_size, len(corpus.classes))
+    directions = torch.randn(len(corpus.classes), config.d_model) * config.initializer_range
+    with torch.no_grad():
+        network.embeddings.words.weight += recipe.class_prior * ratios.T @ directions
+    return network.to(device)
+
+
+def _class_ratios(texts: Texts, tokens: int, classes: int) -> Tensor:
+    """(classes, tokens): naive Bayes' log probabilities, less their mean over the classes.
+
+    Embeddings that start with them need not learn each word's leaning from its few gradients.
+    """
+    pairs = zip(texts.ids, texts.labels.tolist(), strict=True)
+    cells = torch.cat([label * tokens + ids.unique() for ids, label in pairs])
+    counts = cells.bincount(minlength=classes * tokens).view(classes, tokens).double()
+    # Smoothing in proportion to a class's size leaves an unseen token at zero.
+    sizes = counts.sum(1, keepdim=True) + 1
+    logs = (counts / sizes + _SMOOTHING / sizes.mean()).log()
+    return (logs - logs.mean(0)).float()
+
+
+def loss(network: Any, ids: Tensor, real: Tensor | None, labels: Tensor) -> Tensor:
+    if isinstance(network, StandardClassifier):
+        return nn.functional.cross_entropy(network(ids, real), labels)
+    return network(ids, real, labels=labels).loss
+
+
+def single_pass(network: Any, texts: list[Tensor]) -> Tensor:
+    """(N, classes) logits from `forward`. A Bayesian network also works out its own uncertainty."""
+    if isinstance(network, StandardClassifier):
+        return _in_batches(network, texts, network)
+    return _in_batches(network, texts, lambda *batch: network(*batch, None, None, True).logits)
+
+
+def dropout_passes(network: StandardClassifier, texts: list[Tensor], passes: int) -> Tensor:
+    return _in_batches(network, texts, lambda *batch: network.dropout_passes(*batch, passes))
+
+
+def score(network: Any, texts: list[Tensor]) -> dict[str, Tensor]:
+    """Uncalibrated `pass_logits` (N, passes, classes), and a Bayesian network's other scores."""
+    if isinstance(network, StandardClassifier):
+        return {"pass_logits": single_pass(network, texts).unsqueeze(1)}
+    out = network.predict(texts, batch_tokens=_batch_tokens(network))
+    kept = ("pass_logits", "logits", "layer_uncertainty", "unfamiliarity")
+    return {name: out[name].cpu() for name in kept if name in out}
+
+
+def permutation_facts(network: Any) -> dict[str, Any]:
+    """Nothing, unless the network learns its permutations."""
+    for module in network.modules():
+        if isinstance(module, LearnedPermutationGenerator):
+            return {"permutations": module.get_permutation_quality_metrics()}
+    return {}
+
+
+def device_of(network: nn.Module) -> torch.device:
+    return next(network.parameters()).device
+
+
+def _batch_tokens(network: nn.Module) -> int:
+    return 2048 if device_of(network).type == "cpu" else 65536
+
+
+@torch.no_grad()
+def _in_batches(network: nn.Module, texts: list[Tensor], run: Callable[..., Tensor]) -> Tensor:
+    network.eval()
+    device, order, parts = device_of(network), [], []
+    for rows, ids, real in length_batches(texts, _batch_tokens(network)):
+        order += rows
+        parts.append(run(ids.to(device), None if real is None else real.to(device)))
+    return torch.cat(parts).cpu()[torch.tensor(order).argsort()]

@@ -1,0 +1,228 @@
+"""The results as Markdown."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from benchmarks._imdb.metrics import COVERAGE
+from benchmarks._imdb.study import LABELS, MEMBERS
+from benchmarks._imdb.summary import Interval
+from benchmarks._imdb.use_cases import SMALL
+
+Results = dict[str, Any]
+_MISSING = "n/a"
+
+
+def markdown(results: Results) -> str:
+    sections = (_intro, _quality, _differences, _cost, _uncertainty, _shift, _few_rows, _active)
+    return "\n\n".join(part for section in sections for part in section(results)) + "\n"
+
+
+def _plain(text: str) -> str:
+    """Users' text, which must not be read as markup or as a link."""
+    return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", " ".join(text.split()))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _number(x: Interval | None, scale: float = 1, digits: int = 3, sign: str = "") -> str:
+    if x is None:
+        return _MISSING
+    mean = f"{scale * x['mean']:{sign}.{digits}f}"
+    return mean if x["low"] is None else f"{mean} ± {scale * (x['high'] - x['mean']):.{digits}f}"
+
+
+def _percent(x: Interval | None, sign: str = "") -> str:
+    return _number(x, 100, 2, sign)
+
+
+def _p(value: float | None) -> str:
+    return _MISSING if value is None else f"{value:.2g}"
+
+
+def _name(key: str) -> str:
+    """ "bayesian/total" as "Bayesian, total"."""
+    row, _, detail = key.partition("/")
+    return f"{LABELS[row]}, {detail.replace('_', ' ')}" if detail else LABELS[row]
+
+
+def _by_model(results: Results, columns: dict[str, tuple[str, Callable[..., str]]]) -> str:
+    rows = (
+        [LABELS[row], *(show(model["summary"].get(key)) for key, show in columns.values())]
+        for row, model in results["models"].items()
+    )
+    return _table(["Model", *columns], rows)
+
+
+def _intro(results: Results) -> list[str]:
+    data, seeds = results["data"], results["seeds"]
+    tested = f"all {data['test_rows']:,}"
+    if data["test_rows"] < data["test_rows_in_file"]:
+        tested = f"**a sample** of {data['test_rows']:,} of the {data['test_rows_in_file']:,}"
+    over = f"Figures are means over seeds {seeds[0]} to {seeds[-1]}, ± their 95% interval."
+    return [
+        f"# Bayesian and standard transformers on {_plain(data['name'])}",
+        f"Trained on {data['train_rows']:,} rows, calibrated on {data['validation_rows']:,} more, "
+        f"and scored on {tested} test rows. Classes: {', '.join(map(_plain, data['classes']))}. "
+        + (over if len(seeds) > 1 else f"One run, with seed {seeds[0]}.")
+        + " Settings and each run's figures are in `benchmark_results.json`.",
+    ]
+
+
+def _quality(results: Results) -> list[str]:
+    def row(name: str, model: dict[str, Any]) -> list[str]:
+        get, accuracies = model["summary"].get, [run["accuracy"] for run in model["runs"]]
+        return [
+            LABELS[name],
+            str(len(accuracies)),
+            f"{model['parameters']:,}",
+            _percent(get("accuracy")),
+            f"{100 * min(accuracies):.2f}",
+            _percent(get("generalisation_gap")),
+            *(_number(get(key)) for key in ("nll", "ece", "uncalibrated_ece")),
+        ]
+
+    header = [
+        "Model",
+        "Runs",
+        "Parameters",
+        "Accuracy, %",
+        "Worst run",
+        "Gap, points",
+        "NLL",
+        "ECE",
+    ]
+    parts = [
+        "## Accuracy and calibration",
+        _table([*header, "ECE, uncalibrated"], (row(*x) for x in results["models"].items())),
+        "The gap is the accuracy on a sample of the training rows, less the test accuracy. "
+        f"MC dropout has {MEMBERS} passes, and the ensemble {MEMBERS} seeds.",
+        "![Comparison](benchmark_comparison.png)",
+        "![Reliability](reliability.png)",
+    ]
+    if learned := results["models"].get("bayesian"):
+        keys = ("temperature", "hardness", "diversity")
+        found = ", ".join(f"{key} {_number(learned['summary'][key])}" for key in keys)
+        parts.insert(3, f"The learned permutations end with {found}.")
+    return parts
+
+
+def _differences(results: Results) -> list[str]:
+    if not results["bayesian_minus"]:
+        return []
+    rows = (
+        [
+            LABELS[row],
+            _percent(x["accuracy"], "+"),
+            _p(x["accuracy"]["p"]),
+            _p(x["mcnemar_p"]),
+            *(_number(x.get(key), digits=4, sign="+") for key in ("nll", "error_auroc")),
+        ]
+        for row, x in results["bayesian_minus"].items()
+    )
+    header = ["Less", "Accuracy, points", "p, over seeds", "p, over rows", "NLL", "Error AUROC"]
+    return [
+        "## The Bayesian model's figure, less each other's",
+        _table(header, rows),
+        "The first p is a paired t-test's. The second is McNemar's exact test, on the first seed.",
+    ]
+
+
+def _cost(results: Results) -> list[str]:
+    def cells(x: dict[str, Any] | None) -> list[str]:
+        if x is None:
+            return [""] * 3
+        ratio = f"{x['over_standard']:.2f}" if "over_standard" in x else _MISSING
+        memory = _MISSING if x["peak_bytes"] is None else f"{x['peak_bytes'] / 1e6:.0f}"
+        return [f"{x['seconds']:.1f}", ratio, memory]
+
+    epoch, inference = results["timing"]["epoch"], results["timing"]["inference"]
+    if not inference:
+        return []
+    rows = ([_name(key), *cells(epoch.get(key)), *cells(x)] for key, x in inference.items())
+    rest = ["Over standard", "Peak MB"]
+    machine = ", ".join(f"{key} {x}" for key, x in results["machine"].items() if x is not None)
+    return [
+        "## Time and memory",
+        _table(["Model", "Epoch, s", *rest, "Test set, s", *rest], rows),
+        "The trained networks take turns on a sample that covers all lengths, and the medians are "
+        "scaled to the whole split. Peak memory is what that work adds to the loaded model and "
+        "optimiser. A Bayesian row is `predict`, which takes each pass to the head; `forward` "
+        f"takes their mean, and gives the layer's own uncertainty. Measured on: {machine}.",
+        "![Time](speedup_analysis.png)",
+    ]
+
+
+def _uncertainty(results: Results) -> list[str]:
+    answered = f"Accuracy at {COVERAGE:.0%} coverage"
+    columns: dict[str, tuple[str, Callable[..., str]]] = {
+        "Error AUROC": ("error_auroc", _number),
+        "By top probability": ("top_probability_error_auroc", _number),
+        "By the epistemic part": ("epistemic_error_auroc", _number),
+        "By the layer's score, for `forward`": ("forward_error_auroc", _number),
+        "Correlation with errors": ("error_correlation", _number),
+        answered: ("accuracy_at_coverage", _percent),
+        "The same by top probability": ("top_probability_accuracy_at_coverage", _percent),
+    }
+    return [
+        "## Finding errors, and abstaining",
+        _by_model(results, columns),
+        "The score is the total uncertainty unless a column names another. With two classes it "
+        "ranks rows as the top probability does.",
+        "![Risk against coverage](risk_coverage.png)",
+    ]
+
+
+def _shift(results: Results) -> list[str]:
+    if not (sets := results.get("shift")):
+        return []
+    scores = next(iter(sets.values()))
+    rows = ([_name(key), *(_number(x[key]) for x in sets.values())] for key in scores)
+    return [
+        "## Shifted text",
+        _table(["AUROC", *map(_plain, sets)], rows),
+        "Each outside text is set against a window of as many tokens from a test text.",
+    ]
+
+
+def _few_rows(results: Results) -> list[str]:
+    if "few_rows" not in results:
+        return []
+    rows = (
+        [
+            f"{int(size):,}",
+            LABELS[family],
+            _percent(x["accuracy"]),
+            *(_number(x.get(key)) for key in ("uncalibrated_ece", "error_auroc")),
+        ]
+        for size, families in results["few_rows"].items()
+        for family, x in families.items()
+    )
+    settings = ", ".join(f"`{key}` {x}" for key, x in SMALL.items())
+    return [
+        "## Few training rows",
+        f"From here on the models are small ({settings}), with up to three seeds.",
+        _table(["Rows", "Model", "Accuracy, %", "ECE, uncalibrated", "Error AUROC"], rows),
+    ]
+
+
+def _active(results: Results) -> list[str]:
+    if not (curves := results.get("active_learning")):
+        return []
+    budgets = list(next(iter(curves.values())))
+    rows = (
+        [
+            _name(key),
+            *(_percent(x[labels]["accuracy"]) for labels in budgets),
+            "" if key.endswith("random") else _percent(x[budgets[-1]]["gain"], "+"),
+        ]
+        for key, x in curves.items()
+    )
+    header = ["Model and picker", *(f"{int(x):,} labels" for x in budgets), "Last, less random"]
+    return [
+        "## Active learning",
+        _table(header, rows),
+        "Test accuracy in %. Each round labels the rows of the pool that score highest.",
+    ]

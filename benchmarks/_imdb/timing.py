@@ -1,0 +1,93 @@
+"""Time and memory of the trained networks, side by side on the same batches.
+
+The runs' own clocks are no basis for a ratio: they ran at different times, perhaps not alone.
+"""
+
+import copy
+import logging
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from bayes_kernels._bench import measure
+from benchmarks._imdb import networks, training
+from benchmarks._imdb.runs import Run
+from benchmarks._imdb.study import MEMBERS, Study
+
+log = logging.getLogger("imdb")
+T = TypeVar("T")
+
+_BATCHES, _TEXTS = 8, 200
+_WORK = Callable[[], object]
+
+
+def time_rows(study: Study, rows: Sequence[str]) -> dict[str, dict[str, dict[str, Any]]]:
+    """For "epoch" and "inference", each contender's seconds for the whole split, and memory.
+
+    A Bayesian row is timed through `predict`, and as "<row>/forward" through `forward`.
+    """
+    log.info("Timing: the machine should be otherwise idle")
+    all_texts = study.splits.test.ids
+    texts = _spread(sorted(all_texts, key=len), _TEXTS)
+    epochs: dict[str, tuple[_WORK, float]] = {}
+    inference: dict[str, _WORK] = {}
+    for row in rows:
+        if row == "naive_bayes":
+            continue
+        run = study.run(row, study.seeds[0])
+        network = run.trained()[0]
+        if row == "mc_dropout":
+            inference[row] = partial(networks.dropout_passes, network, texts, MEMBERS)
+        elif row == "ensemble":
+            inference[row] = partial(_in_turn, [x.trained()[0] for x in study.members()], texts)
+        else:
+            inference[row] = partial(networks.score, network, texts)
+        if row in networks.NAMES and row != "standard":
+            inference[f"{row}/forward"] = partial(networks.single_pass, network, texts)
+        epochs[run.name] = _training_sample(run, network)
+    scaled = {name: (work, len(all_texts) / len(texts)) for name, work in inference.items()}
+    return {"epoch": _measure(epochs, study.device), "inference": _measure(scaled, study.device)}
+
+
+def _spread(ordered: list[T], count: int) -> list[T]:
+    """The middle item of each of `count` equal parts."""
+    count = min(count, len(ordered))
+    return [ordered[(2 * part + 1) * len(ordered) // (2 * count)] for part in range(count)]
+
+
+def _in_turn(members: list[Any], texts: list[Tensor]) -> list[Tensor]:
+    return [networks.single_pass(member, texts) for member in members]
+
+
+def _training_sample(run: Run, trained: Any) -> tuple[_WORK, float]:
+    """Steps on batches of every length, and how many times that an epoch is."""
+    torch.manual_seed(0)
+    epoch = list(training.batches(run.splits.train, run.recipe.batch_size))
+    sample = _spread(sorted(epoch, key=lambda batch: batch[0].numel()), _BATCHES)
+    network = copy.deepcopy(trained).train()
+    optimizer = training.make_optimizer(network, run.recipe)
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0  # the same work, and every round sees the same weights
+    return lambda: [training.step(network, optimizer, x) for x in sample], len(epoch) / len(sample)
+
+
+def _measure(works: dict[str, tuple[_WORK, float]], device: str) -> dict[str, dict[str, Any]]:
+    if not works:
+        return {}
+    times = measure.interleaved({name: work for name, (work, _) in works.items()}, device, 0)
+    seconds = {name: [x * works[name][1] for x in rounds] for name, rounds in times.items()}
+    found = {}
+    for name, (work, _) in works.items():
+        found[name] = {
+            "seconds": statistics.median(seconds[name]),
+            "rounds": len(seconds[name]),
+            "peak_bytes": measure.peak_bytes(work, device),
+        }
+        if "standard" in seconds:
+            ratios = [a / b for a, b in zip(seconds[name], seconds["standard"], strict=True)]
+            found[name]["over_standard"] = statistics.median(ratios)
+    return found

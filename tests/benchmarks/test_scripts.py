@@ -1,0 +1,169 @@
+"""The three scripts, end to end on generated data."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.transformer.hf.toy import FOREIGN, hf, make_tokenizer
+
+datasets = pytest.importorskip("datasets")
+
+from benchmarks import (  # noqa: E402
+    benchmark_transformer_comparison,
+    hyperparameter_sweep,
+    run_multiple_benchmarks,
+)
+from benchmarks._imdb import networks, training  # noqa: E402
+from benchmarks._imdb.study import LABELS  # noqa: E402
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def read_predictions(folder, row):
+    with (folder / f"predictions_{row}.csv").open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def read_test_split(arguments):
+    return datasets.Dataset.from_parquet(str(Path(arguments[1]) / "test.parquet"))
+
+
+@pytest.fixture(scope="module")
+def full(toy_arguments, tmp_path_factory):
+    output, news = tmp_path_factory.mktemp("full"), tmp_path_factory.mktemp("news")
+    outside = datasets.Dataset.from_dict({"text": [f"{x} w1 {x}" for x in FOREIGN]})
+    outside.to_parquet(news / "test.parquet")
+    more = ["--runs", "2", "--models", "all", "--shift", str(news), "test"]
+    run_multiple_benchmarks.main([*toy_arguments, "--output", str(output), *more])
+    return output
+
+
+def test_every_row_learns_and_is_reported(full):
+    results = read_json(full / "benchmark_results.json")
+    report = (full / "BENCHMARK_REPORT.md").read_text(encoding="utf-8")
+    assert results["format_version"] == 1
+    assert [results["data"][f"{x}_rows"] for x in ("train", "validation", "test")] == [300, 100, 90]
+    assert list(results["models"]) == list(LABELS)
+    for row, model in results["models"].items():
+        accuracies = [run["accuracy"] for run in model["runs"]]
+        assert len(accuracies) == (1 if row in ("ensemble", "naive_bayes") else 2)
+        assert min(accuracies) > 0.6, row
+        assert f"{100 * sum(accuracies) / len(accuracies):.2f}" in report
+    assert set(results["timing"]["epoch"]) == set(networks.NAMES)
+    assert results["timing"]["inference"]["standard"]["over_standard"] == 1
+    (shifted,) = results["shift"].values()
+    assert shifted["bayesian/unfamiliarity"]["mean"] == 1
+    for name in ("benchmark_comparison", "speedup_analysis", "reliability", "risk_coverage"):
+        assert (full / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    assert "bayesian, seed 1, epoch 2/2" in (full / "training.log").read_text()
+
+
+@pytest.mark.parametrize("row", LABELS)
+def test_predictions_are_in_file_order_and_give_the_accuracy(full, toy_arguments, row):
+    rows = read_predictions(full, row)
+    assert [x["label"] for x in rows] == list(read_test_split(toy_arguments)["label"])
+    accuracy = read_json(full / "benchmark_results.json")["models"][row]["runs"][0]["accuracy"]
+    assert sum(x["prediction"] == x["label"] for x in rows) / 90 == pytest.approx(accuracy)
+    total, aleatoric, epistemic = (
+        torch.tensor([float(x[f"{part}_uncertainty"]) for x in rows])
+        for part in ("total", "aleatoric", "epistemic")
+    )
+    torch.testing.assert_close(total, aleatoric + epistemic)
+    assert (epistemic.max() > 1e-6) == (row not in ("true_order", "standard", "naive_bayes"))
+
+
+def test_the_saved_model_gives_the_predictions(full, toy_arguments):
+    model = hf.BayesianTransformerForSequenceClassification.from_pretrained(full / "model_bayesian")
+    out = model.predict(**make_tokenizer()(list(read_test_split(toy_arguments)["text"])))
+    rows = read_predictions(full, "bayesian")
+    labels = [model.config.id2label[index] for index in out["probs"].argmax(1).tolist()]
+    assert labels == [x["prediction"] for x in rows]
+    confidence = torch.tensor([float(x["confidence"]) for x in rows])
+    torch.testing.assert_close(out["probs"].amax(1), confidence)
+
+
+def killed_after(steps, patch):
+    """Returns the list of steps taken."""
+    real_step, taken = training.step, []
+
+    def step(*args):
+        if len(taken) == steps:
+            raise KeyboardInterrupt
+        taken.append(None)
+        return real_step(*args)
+
+    patch.setattr(training, "step", step)
+    return taken
+
+
+def test_a_killed_run_resumes_to_the_same_result(full, toy_arguments, tmp_path, monkeypatch):
+    arguments = [*toy_arguments, "--output", str(tmp_path), "--models", "bayesian"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="resumes"):
+        killed_after(13, patch)  # an epoch has 10
+        benchmark_transformer_comparison.main(arguments)
+    monkeypatch.setattr("benchmarks._imdb.timing._BATCHES", 1)
+    taken = killed_after(None, monkeypatch)
+    benchmark_transformer_comparison.main(arguments)
+    assert len(taken) < 20
+    assert read_predictions(tmp_path, "bayesian") == read_predictions(full, "bayesian")
+
+
+def test_use_cases(toy_arguments, tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks._imdb.use_cases._SIZES", (30, 8000))
+    monkeypatch.setattr("benchmarks._imdb.use_cases._FEWEST_ROWS_SEEN", 100)
+    more = ["--output", str(tmp_path), "--models", "naive_bayes", "--use-cases", "--quick"]
+    benchmark_transformer_comparison.main([*toy_arguments, *more])
+    results = read_json(tmp_path / "benchmark_results.json")
+    few, many = (results["few_rows"][x]["bayesian"]["accuracy"]["mean"] for x in ("30", "300"))
+    assert few < many
+    curves = results["active_learning"]
+    assert list(curves["bayesian/total"]) == ["38", "75", "150"]
+    assert curves["bayesian/total"]["38"] == curves["bayesian/random"]["38"]
+    assert curves["bayesian/total"] != curves["bayesian/random"]
+    assert "## Active learning" in (tmp_path / "BENCHMARK_REPORT.md").read_text(encoding="utf-8")
+
+
+def test_the_sweep_resumes_and_never_scores_test_rows(toy_arguments, tmp_path, monkeypatch):
+    sizes, score = [], networks.score
+    monkeypatch.setattr(networks, "score", lambda net, x: sizes.append(len(x)) or score(net, x))
+    arguments = [*toy_arguments, "--models", "bayesian", "--trials", "2", "--output"]
+    hyperparameter_sweep.main([*arguments, str(tmp_path / "whole")])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="resumes"):
+        killed_after(33, patch)
+        hyperparameter_sweep.main([*arguments, str(tmp_path / "killed")])
+    taken = killed_after(None, monkeypatch)
+    hyperparameter_sweep.main([*arguments, str(tmp_path / "killed")])
+    assert len(taken) == 10
+    assert set(sizes) == {100}
+
+    whole, resumed = (read_json(tmp_path / x / "sweep_results.json") for x in ("whole", "killed"))
+    assert whole == resumed
+    trials = whole["trials"]["bayesian"]
+    assert trials[0]["settings"] != trials[1]["settings"]
+    assert whole["best"]["bayesian"] == min(trials, key=lambda x: x["nll"])["settings"]
+    assert "k_permutations" in whole["best"]["bayesian"]
+    with pytest.raises(SystemExit, match="another seed"):
+        hyperparameter_sweep.main([*arguments, str(tmp_path / "whole"), "--seed", "1"])
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pt", "scores.safetensors"])
+def test_a_damaged_file_is_named(full, toy_arguments, tmp_path, name):
+    (folder,) = (full / "runs").glob("standard-seed0-*")
+    damaged = tmp_path / "runs" / folder.name / name
+    damaged.parent.mkdir(parents=True)
+    damaged.write_bytes((folder / name).read_bytes()[:50])
+    arguments = [*toy_arguments, "--output", str(tmp_path), "--models", "standard"]
+    with pytest.raises(SystemExit, match=f"{name}.*delete it"):
+        benchmark_transformer_comparison.main(arguments)
+
+
+@pytest.mark.parametrize("option", [("--runs", "0"), ("--device", "abacus"), ("--seed", "-1")])
+def test_bad_options(option, capsys):
+    with pytest.raises(SystemExit):
+        run_multiple_benchmarks.main(list(option))
+    assert repr(option[1]) in capsys.readouterr().err
