@@ -3,6 +3,8 @@
 
 #include "common/simd.h"
 
+#define BK_NOINLINE __attribute__((noinline))
+
 namespace bk::BK_ISA {
 
 constexpr int kDoubleLanes = kLanes / 2;
@@ -51,6 +53,19 @@ BK_INLINE DVec max(DVec a, DVec b) {
   return _mm256_max_pd(a, b);
 #else
   return a > b ? a : b;
+#endif
+}
+
+// A bit for each lane in which they are equal.
+BK_INLINE uint32_t equal_lanes(DVec a, DVec b) {
+#if defined(BK_AVX512)
+  return _mm512_cmp_pd_mask(a, b, _CMP_EQ_OQ);
+#elif defined(BK_AVX2)
+  return _mm256_movemask_pd(_mm256_cmp_pd(a, b, _CMP_EQ_OQ));
+#else
+  uint32_t bits = 0;
+  BK_UNROLL for (int lane = 0; lane < kDoubleLanes; ++lane) bits |= (a[lane] == b[lane]) << lane;
+  return bits;
 #endif
 }
 

@@ -8,12 +8,16 @@
 namespace bk::BK_ISA {
 
 // Sums of costs near the largest double would overflow. A power of two changes no comparison.
-inline void shrink_if_huge(double* costs, int64_t count) {
+inline void shrink_if_huge(const AssignmentProblem& p, Solver<double>& solver) {
+  const int64_t width = solver.width();
   int64_t huge = 0;
-  for (int64_t c = 0; c < count; ++c)
-    huge += std::abs(costs[c]) > 0x1p960 && std::abs(costs[c]) < kDoubleInf;
-  if (huge)
-    for (int64_t c = 0; c < count; ++c) costs[c] *= 0x1p-64;
+  for (int64_t i = 0; i < p.rows; ++i) {
+    const double* costs = solver.row(i);
+    for (int64_t j = 0; j < width; ++j)
+      huge += std::abs(costs[j]) > 0x1p960 && std::abs(costs[j]) < kDoubleInf;
+  }
+  for (int64_t i = 0; huge && i < p.rows; ++i)
+    for (int64_t j = 0; j < width; ++j) solver.row(i)[j] *= 0x1p-64;
 }
 
 template <class T>
@@ -26,7 +30,7 @@ void load_costs(const AssignmentProblem& p, int64_t item, Solver<T>& solver) {
     for (int64_t j = solver.width() - kLanes; j < solver.width(); ++j) to[j] = kInf;
     for (int64_t j = 0; j < p.columns; ++j) to[j] = sign * from[j * step];
   }
-  if constexpr (std::is_same_v<T, double>) shrink_if_huge(solver.row(0), p.rows * solver.width());
+  if constexpr (std::is_same_v<T, double>) shrink_if_huge(p, solver);
 }
 
 template <class T>

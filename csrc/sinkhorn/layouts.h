@@ -8,8 +8,6 @@
 #include "assignment/doubles.h"
 #include "common/convert.h"
 
-#define BK_NOINLINE __attribute__((noinline))
-
 namespace bk::BK_ISA {
 
 inline int64_t size_of(const SinkhornProblem& p, int64_t matrix) {
@@ -64,17 +62,31 @@ class AlongRows {
 
   BK_INLINE void read(const View& view, int64_t row, int64_t c, float fill, Vec* tile) const {
     if (!is_plain(view, row, c)) return read_slowly(view, row, c, fill, tile);
-    const float* from = view.as<float>() + view.at(sample_, matrix_, row) + c * kLanes;
+    const float* from = row_of(view, row) + c * kLanes;
     BK_UNROLL for (int r = 0; r < kRows; ++r) tile[r] = load(from + r * view.stride[2]);
   }
 
   BK_INLINE void write(const View& view, int64_t row, int64_t c, const Vec* tile) const {
     if (!is_plain(view, row, c)) return write_slowly(view, row, c, tile);
-    float* to = view.as<float>() + view.at(sample_, matrix_, row) + c * kLanes;
+    float* to = row_of(view, row) + c * kLanes;
     BK_UNROLL for (int r = 0; r < kRows; ++r) store(to + r * view.stride[2], tile[r]);
   }
 
+  int64_t size() const { return size_; }
+  float* row_of(const View& view, int64_t row) const {
+    return view.as<float>() + view.at(sample_, matrix_, row);
+  }
+
+  // Starts to fetch a tile that will soon be read or written.
+  BK_INLINE void prefetch(const View& view, int64_t row, int64_t c) const {
+    if (c * kLanes % kLineFloats != 0 || !is_plain(view, row, c)) return;
+    const float* from = row_of(view, row) + c * kLanes;
+    BK_UNROLL for (int r = 0; r < kRows; ++r) __builtin_prefetch(from + r * view.stride[2]);
+  }
+
  private:
+  static constexpr int kLineFloats = 16;
+
   template <int Bit>
   struct Blend {
     static constexpr int of(int lane) { return lane & Bit ? kLanes + lane : lane; }
@@ -164,6 +176,8 @@ class AcrossBatch {
       visit(view, row, c, [=](int slot, int64_t at) { halves[at] = to_bf16(from[slot]); });
     else visit(view, row, c, [=](int slot, int64_t at) { halves[at] = to_f16(from[slot]); });
   }
+
+  BK_INLINE void prefetch(const View&, int64_t, int64_t) const {}
 
  private:
   // Calls copy(place in the tile, place in the view) for each element inside its matrix.

@@ -71,8 +71,8 @@ bool is_best(const T* cost, int64_t columns, std::vector<int64_t> matches, doubl
 }
 
 template <class T>
-bool passes(bk::Dtype dtype) {
-  const int64_t columns = pick(1, pick(0, 1) ? kLargestSearched : 70);
+bool passes(bk::Dtype dtype, bool shortlists) {
+  const int64_t columns = shortlists ? pick(320, 360) : pick(1, pick(0, 1) ? kLargestSearched : 70);
   const int64_t rows = pick(0, 1) ? columns : pick(1, columns), size = rows * columns;
   std::vector<T> costs(kCount * size);
   std::vector<double> least;
@@ -102,8 +102,11 @@ bool passes(bk::Dtype dtype) {
 int main() {
   constexpr int kExamples = 200;
   int failed = 0;
-  for (int index = 0; index < kExamples; ++index)
-    failed += !(index % 2 ? passes<float>(bk::Dtype::f32) : passes<double>(bk::Dtype::f64));
+  for (int index = 0; index < kExamples; ++index) {
+    const bool large = index >= kExamples - 4;
+    failed += !(index % 2 ? passes<float>(bk::Dtype::f32, large)
+                          : passes<double>(bk::Dtype::f64, large));
+  }
   std::printf("%d passed, %d failed\n", kExamples - failed, failed);
   return failed != 0;
 }

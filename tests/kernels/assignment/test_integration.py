@@ -9,6 +9,7 @@ import torch
 from bayes_kernels import linear_assignment
 from bayes_kernels._bench.measure import thread_count
 from tests.backends import on
+from tests.kernels.assignment.test_parity import COSTS, DTYPES, matched_costs
 
 each_backend = on("linear_assignment", every_isa=False)
 
@@ -35,6 +36,37 @@ def test_every_thread_count_breaks_ties_alike(shape):
         with thread_count(threads):
             results.append(linear_assignment(cost, backend="cpu"))
         assert torch.equal(results[0], results[-1])
+
+
+@on("linear_assignment", reference=False)
+@DTYPES
+@pytest.mark.parametrize("kind", COSTS)
+def test_forbidden_columns_change_nothing_though_they_bring_in_shortlists(target, kind, dtype):
+    cost = COSTS[kind]((2, 119, 120)).to(target.device, dtype)
+    cost[1, :3, 2:] = math.inf  # infeasible
+    wide = torch.nn.functional.pad(cost, (0, 213), value=math.inf)
+    solve = functools.partial(linear_assignment, check=False, backend=target.backend)
+    columns = solve(cost)
+    assert (columns[0] >= 0).all() and (columns[1] == -1).all()
+    assert torch.equal(solve(wide), columns)
+
+
+@on("linear_assignment", reference=False)
+@pytest.mark.parametrize("kind", ["gaussian", "tied"])
+def test_more_than_1024_columns(target, kind):
+    cost = COSTS[kind]((1100, 1100)).float()
+    best = cost[pytest.importorskip("scipy.optimize").linear_sum_assignment(cost)]
+    columns = linear_assignment(cost.to(target.device), backend=target.backend).cpu()
+    assert math.fsum(matched_costs(cost, columns).tolist()) == math.fsum(best.tolist())
+
+
+@on("linear_assignment", reference=False)
+@pytest.mark.parametrize("scale", [2.0**-1000, 2.0**900])
+@pytest.mark.parametrize("rows", [329, 330])
+def test_large_matrices_beyond_the_range_of_fp32(target, rows, scale):
+    cost = torch.randn(rows, 330, device=target.device).double()
+    solve = functools.partial(linear_assignment, backend=target.backend)
+    assert torch.equal(solve(scale * cost), solve(cost))
 
 
 @on("linear_assignment")

@@ -67,7 +67,7 @@ def test_no_exchange_improves_the_matching(target, kind, dtype):
 @pytest.mark.parametrize("kind", COSTS)
 def test_reaches_scipys_cost(target, kind, dtype):
     optimize = pytest.importorskip("scipy.optimize")
-    large = [] if target.backend == "reference" else [(2, 130, 130), (1, 70, 150), (1, 300, 300)]
+    large = [] if target.backend == "reference" else [(2, 130, 130), (1, 70, 150), (1, 330, 330)]
     for index, shape in enumerate([*SHAPES, *large]):
         maximize = index % 2 == 1
         costs = COSTS[kind](shape).to(dtype) * (-1 if maximize else 1)
