@@ -16,6 +16,10 @@ struct SinkhornProblem {
   float noise_scale;
   double tau;
   int64_t iterations;
+  // (samples, count, 2 * iterations, n) fp32 with contiguous rows, or absent. `soft` leaves each
+  // iteration's u and v here, which spares `backward` the iterations.
+  // Up to n = 16 it is ignored.
+  View history = {};
 };
 
 struct Kernels {

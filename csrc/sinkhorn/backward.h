@@ -22,7 +22,8 @@ class Backward : Iterations<Layout> {
         uf_(p.iterations, gibbs_.length()) {}
 
   void run(int64_t item, const View& grad_out, const View& grad) {
-    Base::run(item);
+    this->begin(item);
+    if (!this->restore()) this->iterate_all([](int64_t) {});
     start(grad_out);
     for (int64_t end = p_.iterations;; --epoch_, this->build_epoch()) {
       const int64_t begin = this->epoch_starts_[epoch_];
@@ -43,6 +44,7 @@ class Backward : Iterations<Layout> {
       float* totals = gibbs_.totals(chunk);
       Vec sums[kRows] = {}, upstream[kRows];
       for (int64_t c = 0; c < gibbs_.layout.vectors(); ++c, tile += kRows) {
+        gibbs_.layout.prefetch(grad_out, row + kRows, c);
         gibbs_.layout.read(grad_out, row, c, 0, upstream);
         Vec total = row % gibbs_.kChunkRows == 0 ? Vec{} : load(totals + c * kLanes);
         BK_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -80,12 +82,15 @@ class Backward : Iterations<Layout> {
                  const View& grad) const {
     const Layout& layout = gibbs_.layout;
     const float over_tau = std::min<double>(1 / p_.tau, std::numeric_limits<float>::max());
+    constexpr int64_t kTilesAhead = 4;
     const bool last = end == p_.iterations;
     const Vec* tile = gibbs_.panel(row);
     for (int64_t c = 0; c < layout.vectors(); ++c, tile += kRows) {
       Vec sums[kRows], result[kRows];
-      layout.read(last ? grad_out : grad, row, c, 0, result);
+      if (last) layout.prefetch(grad_out, row, c + kTilesAhead);
+      layout.prefetch(grad, row, c + kTilesAhead);
       sum_outer_products(row, c * kLanes, begin, end, sums);
+      layout.read(last ? grad_out : grad, row, c, 0, result);
       BK_UNROLL for (int r = 0; r < kRows; ++r) {
         if (last) {
           const Vec uv = Layout::of_row(u_[end - 1], row + r) * load(last_v_ + c * kLanes);

@@ -6,9 +6,10 @@ namespace bk {
 
 static SinkhornProblem make_problem(int64_t samples, int64_t count, int64_t n, py::handle scores,
                                     py::handle sizes, uint32_t key0, uint32_t key1,
-                                    float noise_scale, double tau, int64_t iterations) {
+                                    float noise_scale, double tau, int64_t iterations,
+                                    py::handle history) {
   return {samples, count, n, to_view(scores), to_view(sizes), {key0, key1},
-          noise_scale, tau, iterations};
+          noise_scale, tau, iterations, to_view(history)};
 }
 
 static void forward(const SinkhornProblem& problem, bool hard, py::handle out,

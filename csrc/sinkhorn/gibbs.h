@@ -52,7 +52,7 @@ class Gibbs : public Grid<Layout> {
   void read_panel(int64_t row) {
     Vec* const tiles = this->panel(row);
     const int64_t vectors = layout.vectors();
-    for (int64_t c = 0; c < vectors; ++c) read_noisy(p_, layout, row, c, tiles + c * kRows);
+    read_noisy(p_, layout, row, tiles);
 
     Vec largest[kRows];
     BK_UNROLL for (int r = 0; r < kRows; ++r) largest[r] = splat(-kInf);

@@ -32,17 +32,21 @@ class Grid {
     return reinterpret_cast<Vec*>(tiles_ + row * column_floats());
   }
 
-  // Calls body(chunk, its first row, the row after its last) for each chunk.
+  // Calls body(chunk, its first row, the row after its last) for each chunk. A thread always gets
+  // the same chunks, and starts where it last stopped, so that the first are still in its cache.
   template <class Body>
   BK_INLINE void for_each_chunk(const Body& body) const {
-    if (threads_ == 1) {
-      for (int64_t chunk = 0; chunk < chunks(); ++chunk) run_chunk(chunk, body);
-      return;
-    }
-    parallel_for(chunks(), threads_, [&](int64_t chunk, int) {
+    const int64_t count = chunks();
+    const int team = team_size(threads_, count);
+    reversed_ = !reversed_;
+    if (team == 1) return run_chunks(0, count, body);
+#if defined(_OPENMP)
+#pragma omp parallel for schedule(static) num_threads(team)
+#endif
+    for (int member = 0; member < team; ++member) {
       [[maybe_unused]] const FlushSubnormals flush;
-      run_chunk(chunk, body);
-    });
+      run_chunks(count * member / team, count * (member + 1) / team, body);
+    }
   }
 
   // Calls body(chunk, first row of a panel) for each panel.
@@ -93,6 +97,11 @@ class Grid {
  private:
   static constexpr int64_t kCachedFloats = 4096;
 
+  template <class Body>
+  BK_INLINE void run_chunks(int64_t begin, int64_t end, const Body& body) const {
+    for (int64_t k = begin; k < end; ++k) run_chunk(reversed_ ? begin + end - 1 - k : k, body);
+  }
+
   // Never inlined, so that serial and threaded runs execute the same instructions.
   template <class Body>
   BK_NOINLINE void run_chunk(int64_t chunk, const Body& body) const {
@@ -121,6 +130,7 @@ class Grid {
   }
 
   int threads_;
+  mutable bool reversed_ = false;
   int64_t length_;
   Buffer<float> tiles_, totals_;
 };

@@ -9,7 +9,8 @@ namespace bk::BK_ISA {
 
 class HardSampler {
  public:
-  explicit HardSampler(const SinkhornProblem& p) : p_(p), solver_(p.n, p.n), row_(p.n) {}
+  explicit HardSampler(const SinkhornProblem& p)
+      : p_(p), solver_(p.n, p.n), row_(p.n), panel_(kRows * AlongRows::length(p.n)) {}
 
   void run(int64_t item, const View& out) {
     load_costs(AlongRows(p_, item));
@@ -26,19 +27,21 @@ class HardSampler {
   }
 
  private:
+  static constexpr int kRows = AlongRows::kRows;
+
   void load_costs(const AlongRows& layout) {
-    for (int64_t row = 0; row < p_.n; row += AlongRows::kRows)
-      for (int64_t c = 0; c < layout.vectors(); ++c) {
-        Vec tile[AlongRows::kRows];
-        read_noisy(p_, layout, row, c, tile);
-        for (int64_t r = 0; r < AlongRows::kRows && row + r < p_.n; ++r)
-          store(solver_.row(row + r) + c * kLanes, -tile[r]);
-      }
+    Vec* const tiles = reinterpret_cast<Vec*>(+panel_);
+    for (int64_t row = 0; row < p_.n; row += kRows) {
+      read_noisy(p_, layout, row, tiles);
+      for (int64_t r = 0; r < kRows && row + r < p_.n; ++r)
+        for (int64_t c = 0, end = layout.vectors(); c < end; ++c)
+          store(solver_.row(row + r) + c * kLanes, -tiles[c * kRows + r]);
+    }
   }
 
   const SinkhornProblem& p_;
   Solver<float> solver_;
-  Buffer<float> row_;
+  Buffer<float> row_, panel_;
 };
 
 }  // namespace bk::BK_ISA

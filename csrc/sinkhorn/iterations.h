@@ -33,20 +33,8 @@ class Iterations {
         epoch_starts_(kept_epochs_) {}
 
   void run(int64_t item) {
-    gibbs_.layout = Layout(p_, item);
-    epoch_ = 0;
-    epoch_starts_[0] = 0;
-    std::fill_n(row_shifts_[0], gibbs_.length(), 0.f);
-    std::fill_n(column_shifts_[0], gibbs_.length(), 0.f);
-    build_epoch();
-    gibbs_.first_scaling(v_before_[0]);
-    for (int64_t t = 0, look = period_; t < p_.iterations; ++t) {
-      if (t == look) {
-        absorb_if_drifted(t);
-        look += period_;
-      }
-      iterate(t);
-    }
+    begin(item);
+    iterate_all([&](int64_t t) { save(t); });
   }
 
   // out = u K v
@@ -55,6 +43,7 @@ class Iterations {
     gibbs_.for_each_panel([&](int64_t, int64_t row) {
       const Vec* tile = gibbs_.panel(row);
       for (int64_t c = 0; c < gibbs_.layout.vectors(); ++c, tile += kRows) {
+        gibbs_.layout.prefetch(out, row + kRows, c);
         Vec scaled[kRows];
         BK_UNROLL for (int r = 0; r < kRows; ++r)
           scaled[r] = tile[r] * Layout::of_row(u, row + r) * load(v + c * kLanes);
@@ -65,6 +54,48 @@ class Iterations {
 
  protected:
   static constexpr int kRows = Layout::kRows;
+
+  void begin(int64_t item) {
+    gibbs_.layout = Layout(p_, item);
+    epoch_ = 0;
+    epoch_starts_[0] = 0;
+    std::fill_n(row_shifts_[0], gibbs_.length(), 0.f);
+    std::fill_n(column_shifts_[0], gibbs_.length(), 0.f);
+    build_epoch();
+    gibbs_.first_scaling(v_before_[0]);
+  }
+
+  template <class After>
+  void iterate_all(const After& after) {
+    for (int64_t t = 0, look = period_; t < p_.iterations; ++t) {
+      if (t == look) {
+        absorb_if_drifted(t);
+        look += period_;
+      }
+      iterate(t);
+      after(t);
+    }
+  }
+
+  // Reads what `save` wrote. False if the iterations have to run again.
+  bool restore() {
+    if constexpr (Layout::kMatrices == 1) {
+      if (!p_.history) return false;
+      const Layout& layout = gibbs_.layout;
+      const auto read = [&](int64_t row, float* to) {
+        std::copy_n(layout.row_of(p_.history, row), layout.size(), to);
+        std::fill(to + layout.size(), to + layout.rows(), 1.f);
+      };
+      for (int64_t t = 0; t < p_.iterations; ++t) {
+        if (layout.size() > 0 && *layout.row_of(p_.history, 2 * t) == kNotSaved) return false;
+        read(2 * t, u_[t]);
+        read(2 * t + 1, v_[t]);
+        if (t > 0) read(2 * t - 1, v_before_[t]);
+      }
+      return true;
+    }
+    return false;
+  }
 
   void build_epoch() { gibbs_.build(row_shifts_[epoch_], column_shifts_[epoch_]); }
 
@@ -82,6 +113,18 @@ class Iterations {
     int bits = 1;
     while ((int64_t{1} << bits) < n) ++bits;
     return std::max(1, 12 / bits);
+  }
+
+  // The history has no room for the shifts of later epochs, so there it holds a mark instead of u.
+  static constexpr float kNotSaved = -1;
+  void save([[maybe_unused]] int64_t t) const {
+    if constexpr (Layout::kMatrices == 1) {
+      if (!p_.history) return;
+      const Layout& layout = gibbs_.layout;
+      if (epoch_ == 0) std::copy_n(u_[t], layout.size(), layout.row_of(p_.history, 2 * t));
+      else std::fill_n(layout.row_of(p_.history, 2 * t), layout.size(), kNotSaved);
+      std::copy_n(v_[t], layout.size(), layout.row_of(p_.history, 2 * t + 1));
+    }
   }
 
   void iterate(int64_t t) {

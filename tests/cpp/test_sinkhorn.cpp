@@ -124,8 +124,11 @@ struct Example {
 };
 
 // The soft samples, the gradient and the hard samples.
-std::array<Floats, 3> run(const bk::Kernels& kernels, Example& e, int threads) {
-  const bk::SinkhornProblem p = e.problem();
+std::array<Floats, 3> run(const bk::Kernels& kernels, Example& e, int threads, bool keep) {
+  bk::SinkhornProblem p = e.problem();
+  const int64_t each_history = 2 * e.iterations * e.n;
+  Floats history(e.samples * e.count * each_history);
+  if (keep) p.history = {history.data(), Dtype::f32, {e.count * each_history, each_history, e.n, 1}};
   Floats out(e.samples * e.size), each = out, hard = out, grad(e.size);
   kernels.soft(p, e.view(out), threads);
   kernels.backward(p, e.view(e.grad_out), e.view(each), {grad.data()}, threads);
@@ -138,13 +141,14 @@ bool passes(Example& e) {
   const double wanted_slope = e.slope();
   bool good = true;
   for (const auto& [isa, kernels] : bk::supported_isas()) {
-    const auto results = run(*kernels, e, 3);
+    const auto results = run(*kernels, e, 3, true);
     const auto& [out, grad, hard] = results;
     const double slope = std::inner_product(grad.begin(), grad.end(), e.direction.begin(), 0.);
     const bool close = std::equal(out.begin(), out.end(), wanted.begin(),
                                   [](double a, double b) { return std::abs(a - b) < 1e-5; });
     const bool right = close && std::abs(slope - wanted_slope) < 2e-4;
-    if (right && (e.sized || e.is_matching(hard)) && results == run(*kernels, e, 1)) continue;
+    const bool repeats = results == run(*kernels, e, 1, false);
+    if (right && repeats && (e.sized || e.is_matching(hard))) continue;
     std::printf("FAILED on %s, n = %d: slope %g, wanted %g\n", isa.c_str(), int(e.n), slope,
                 wanted_slope);
     good = false;

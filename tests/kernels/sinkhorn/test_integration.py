@@ -144,6 +144,18 @@ def test_export(target):
     torch.testing.assert_close(seeded(exported)(*fresh), seeded(model)(*fresh))
 
 
+def test_one_export_serves_sizes_that_keep_vectors_and_sizes_that_do_not():
+    class Soft(torch.nn.Module):
+        def forward(self, scores):
+            return sinkhorn(scores, n_iters=3, backend="cpu")
+
+    n = torch.export.Dim("n", min=2, max=100)
+    exported = torch.export.export(Soft(), (torch.randn(2, 5, 5),), dynamic_shapes=[{1: n, 2: n}])
+    for scores in (torch.randn(2, 7, 7), torch.randn(2, 40, 40)):
+        results = (value_and_gradient(f, scores, scores) for f in (exported.module(), Soft()))
+        assert_same_bits(*results)
+
+
 @each_backend
 def test_func_transforms(target):
     scores = torch.randn(3, 4, 4, device=target.device)
@@ -210,7 +222,7 @@ def test_only_the_scores_and_vectors_are_kept_for_backward(target):
 @on("sinkhorn", every_isa=False, reference=False)
 @pytest.mark.parametrize("hard", [False, True])
 def test_opcheck(target, hard):
-    scores = torch.randn(2, 5, 5, device=target.device, requires_grad=True)
+    scores = torch.randn(2, 25, 25, device=target.device, requires_grad=True)
     pair = torch.tensor([5, 3], device=target.device)
     sizes, key = (None, pair) if hard else (pair, None)
     arguments = (scores, sizes, key, 1 + hard, 0.5, 3, float(hard), hard, target.backend)

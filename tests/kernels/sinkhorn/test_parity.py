@@ -46,6 +46,14 @@ def test_sizes_ignore_what_lies_outside(target, shape):
     assert not out.cpu()[outside].any() and not grad.cpu()[outside].any()
 
 
+@pytest.mark.parametrize("tau", [1.0, 0.01], ids=["steady", "drifting"])
+def test_matrices_large_enough_to_keep_their_vectors(target, tau):
+    scores = torch.randn(3, 131, 131)
+    scores[0, :, 0] += 2  # every row wants it, so that at a small tau the vectors drift
+    check_sinkhorn(target, scores, tau, n_iters=16, sizes=torch.tensor([131, 0, 70]))
+    check_gumbel(target, scores[:2], n_iters=16, tau=tau, noise_scale=0.1)
+
+
 @LAYOUTS
 @pytest.mark.parametrize("tau", [1e-3, 1e-8, 1e-37])
 def test_tiny_temperature(target, shape, tau):
