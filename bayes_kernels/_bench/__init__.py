@@ -12,6 +12,8 @@ from bayes_kernels._bench.case import Case, Settings
 
 SUITES = ("attention", "memory", "sinkhorn", "assignment", "layer", "gpu")
 
+ON_REQUEST = ("large",)  # too slow for the default run
+
 
 def all_cases(settings: Settings, suites: Iterable[str] = SUITES) -> list[Case]:
     if importlib.util.find_spec("bayesian_transformer") is None:  # a checkout, not installed

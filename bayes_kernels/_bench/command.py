@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from bayes_kernels import _info
-from bayes_kernels._bench import SUITES, all_cases, measure, roofline
+from bayes_kernels._bench import ON_REQUEST, SUITES, all_cases, measure, roofline
 from bayes_kernels._bench.case import Case, ParityError, Settings
 
 FORMAT_VERSION = 1
@@ -28,7 +28,13 @@ _SIZES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--suite", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument(
+        "--suite",
+        nargs="+",
+        choices=(*SUITES, *ON_REQUEST),
+        default=SUITES,
+        help=f"the cases to run (default: all but {', '.join(ON_REQUEST)})",
+    )
     for name, meaning in _SIZES.items():
         default = getattr(Settings, name)
         text = f"{meaning} (default: {'each suite has its own' if default is None else default})"

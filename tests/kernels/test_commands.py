@@ -9,6 +9,7 @@ from bayes_kernels.__main__ import main
 from bayes_kernels._attention import cpu
 from bayes_kernels._bench import attention, command, measure, roofline
 from bayes_kernels._bench.case import Case, Settings, Workload
+from benchmarks import attention_scaling
 from tests import processes
 
 SMALL = ["bench", "--batch", "2", "--n", "20", "--seconds", "0", "--device", "cpu"]
@@ -41,7 +42,7 @@ def test_bench_writes_a_table_and_json(capsys, tmp_path):
 
 
 def test_bench_reports_each_share_of_the_roofline(capsys):
-    assert main([*SMALL, "--suite", "sinkhorn", "assignment", "--json"]) == 0
+    assert main([*SMALL, "--suite", "large", "--json"]) == 0
     output = capsys.readouterr()
     report = json.loads(output.out)
     rates = report["limits_per_second"]
@@ -79,6 +80,24 @@ def test_a_quick_probe_does_not_make_a_slow_case_repeat(monkeypatch):
     monkeypatch.setattr(measure, "seconds_per_call", lambda work, device, calls=1: work())
     times = measure.interleaved({"slow": lambda: 9, "probe": lambda: 0.01}, "cpu", 0, "probe")
     assert times == {"slow": [9], "probe": [0.01]}
+
+
+def test_attention_scaling_writes_its_points_and_its_plot(tmp_path):
+    pytest.importorskip("matplotlib")
+    sizes = ["--lengths", "24", "12", "--passes", "2", "--n", "16"]
+    attention_scaling.main([*sizes, "--seconds", "0", "--out", str(tmp_path)])
+    report = json.loads((tmp_path / "attention_scaling.json").read_text())
+    points = [*report["against_n"], *report["against_k"]]
+    assert [(point["n"], point["k"]) for point in points] == [(12, 5), (24, 5), (16, 2)]
+    assert all(point[line] > 0 for point in points for line in attention_scaling.LINES)
+    assert (tmp_path / "attention_scaling.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("flags", [["--lengths", "9999"], ["--passes", "0"], ["--seconds", "-1"]])
+def test_attention_scaling_refuses_bad_flags(capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        attention_scaling.main(flags)
+    assert f"error: {flags[0]} is" in capsys.readouterr().err
 
 
 def test_bench_does_not_time_a_wrong_kernel(capsys, monkeypatch):
