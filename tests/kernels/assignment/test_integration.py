@@ -52,9 +52,11 @@ def test_forbidden_columns_change_nothing_though_they_bring_in_shortlists(target
 
 
 @on("linear_assignment", reference=False)
-@pytest.mark.parametrize("kind", ["gaussian", "tied"])
+@pytest.mark.parametrize("kind", ["distances", "tied"])
 def test_more_than_1024_columns(target, kind):
-    cost = COSTS[kind]((1100, 1100)).float()
+    # With distances between points, the best matching often lies outside the shortlists.
+    shape, points = (1100, 1100), torch.rand(2, 1100, 2)
+    cost = torch.cdist(*points) if kind == "distances" else COSTS[kind](shape).float()
     best = cost[pytest.importorskip("scipy.optimize").linear_sum_assignment(cost)]
     columns = linear_assignment(cost.to(target.device), backend=target.backend).cpu()
     assert math.fsum(matched_costs(cost, columns).tolist()) == math.fsum(best.tolist())
