@@ -11,8 +11,6 @@ DEVICE = "cpu"
 DTYPES = (torch.float32,)
 LIBRARY = _build.Library.simd("linear")
 
-_N_ARRAYS = Problem._fields.index("dropout_key")
-
 
 def why_missing() -> str | None:
     return _build.why_missing(LIBRARY)
@@ -34,7 +32,8 @@ def _contiguous(x: Tensor | None) -> Tensor | None:
 
 def _call(entry: str, p: Problem, *tensors: Tensor | None) -> None:
     module = _build.load(LIBRARY)
-    arrays = [_contiguous(x) for x in p[:_N_ARRAYS]]  # keeps the copies alive
+    given = (p.input, p.weight, p.bias, p.residual, p.norm_weight, p.norm_bias, p.mask)
+    arrays = [_contiguous(x) for x in given]  # keeps the copies alive
     problem = (
         p.input.shape[:-1].numel(),
         *reversed(p.weight.shape),

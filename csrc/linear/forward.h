@@ -61,7 +61,7 @@ inline void forward(const Problem& p, float* result, float* sums, int threads) {
   rows.clear_masked(result, p.out, threads);
   rows.clear_masked(sums, p.out, threads);
   Packed weight(p.in, p.out);
-  weight.set_columns(p.in, p.weight);
+  weight.set_columns(p.in, p.weight, threads);
 
   // A row's result does not depend on its block, so the shares may depend on the threads.
   const int64_t live = rows.live.size();

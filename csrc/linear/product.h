@@ -45,26 +45,31 @@ class Packed {
   }
 
   // From the contiguous transpose, (columns, count).
-  void set_columns(int64_t count, const float* from) {
+  void set_columns(int64_t count, const float* from, int threads) {
+    constexpr int64_t kShare = 64;  // columns in a task: whole strips on every instruction set
     depth = count;
-    for (int64_t start = 0; start < depth; start += kDepth) {
-      const int64_t terms = std::min(kDepth, depth - start);
-      for (int64_t column = 0; column < columns; column += kStrip) {
-        float* to = strip(start, terms, column);
-        const float* corner = from + column * depth + start;
-        const int64_t whole = column + kStrip <= columns ? terms / kLanes * kLanes : 0;
-        transpose(corner, depth, kStrip * (whole > 0), whole, to, kStrip);
-        for (int64_t t = whole; t < terms; ++t)
-          for (int64_t c = 0; c < kStrip; ++c)
-            to[t * kStrip + c] = column + c < columns ? corner[c * depth + t] : 0;
-      }
-    }
+    parallel_for(ceil_div(columns, kShare), threads, [&](int64_t task, int) {
+      const int64_t end = std::min(columns, (task + 1) * kShare);
+      for (int64_t column = task * kShare; column < end; column += kStrip)
+        for (int64_t start = 0; start < depth; start += kDepth)
+          set_strip(start, column, from + column * depth + start);
+    });
   }
 
   const int64_t columns, width;
   int64_t depth = 0;
 
  private:
+  void set_strip(int64_t start, int64_t column, const float* corner) {
+    const int64_t terms = std::min(kDepth, depth - start);
+    const int64_t whole = column + kStrip <= columns ? terms / kLanes * kLanes : 0;
+    float* to = strip(start, terms, column);
+    transpose(corner, depth, kStrip, whole, to, kStrip);
+    for (int64_t t = whole; t < terms; ++t)
+      for (int64_t c = 0; c < kStrip; ++c)
+        to[t * kStrip + c] = column + c < columns ? corner[c * depth + t] : 0;
+  }
+
   Buffer<float> data_;
 };
 

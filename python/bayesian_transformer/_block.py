@@ -17,6 +17,9 @@ from bayesian_transformer._pooling import token_peaks
 from bayesian_transformer._versioned import VersionedModule
 from bayesian_transformer.statistics_encoder_v2 import StatisticsEncoderV2
 
+# Inference keeps no more at once: malloc maps a much larger array afresh, page by page, each call.
+_MOST_ACTIVATIONS = 2**22
+
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
@@ -95,6 +98,15 @@ def _cleared(x: Tensor, real: Tensor | None) -> Tensor:
     return x if real is None else torch.where(real.unsqueeze(-1), x, 0)
 
 
+def _folded(x: Tensor) -> Tensor:
+    """Fewer tokens with the same maxima. On the CPU, amax is slow down long columns."""
+    if x.requires_grad or not x.is_cpu or torch.compiler.is_compiling() or x.shape[1] < 32:
+        return x
+    whole = x.shape[1] // 8 * 8
+    folded = x[:, :whole].unflatten(1, (8, -1)).amax(1)
+    return folded if whole == x.shape[1] else torch.cat([folded, x[:, whole:]], dim=1)
+
+
 class BayesianBlock(VersionedModule):
     """An encoder layer whose attention is the mean of k passes."""
 
@@ -160,7 +172,10 @@ class BayesianBlock(VersionedModule):
         attended = self.self_attn(attention_input, masks, uncertainty, passes, weights)
         mean, variance, each_pass, mean_weights = attended
         # The mean goes first, so that its dropout does not depend on what else is asked for.
-        hidden, activations = self._after_attention(x, mean, real)
+        if not features and self._gains_from_pieces(x):
+            hidden, activations = self._in_pieces(x, mean, real, uncertainty)
+        else:
+            hidden, activations = self._after_attention(x, mean, real)
         out: dict[str, Any] = {"hidden_states": _cleared(hidden, to_clear)}
         if features:
             out["features"] = _cleared(activations, to_clear)
@@ -176,7 +191,7 @@ class BayesianBlock(VersionedModule):
         if weights:
             out["attention_weights"] = mean_weights
         if uncertainty:
-            peaks = token_peaks(activations, to_clear)
+            peaks = token_peaks(_folded(activations) if to_clear is None else activations, to_clear)
             out.update(self._uncertainty(mean, variance, peaks, real))
         return out
 
@@ -204,6 +219,28 @@ class BayesianBlock(VersionedModule):
         if not widen.relu:
             activations = self.activation(activations)
         return narrow(activations, real, residual=x), activations
+
+    def _gains_from_pieces(self, x: Tensor) -> bool:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or self.training:
+            return False
+        assert self.config.d_ff is not None
+        return x.shape[:2].numel() * self.config.d_ff > _MOST_ACTIVATIONS and self._is_all_fused(x)
+
+    def _in_pieces(
+        self, x: Tensor, attended: Tensor, real: Tensor | None, with_peaks: bool
+    ) -> tuple[Tensor, Tensor]:
+        """`_after_attention`, a few samples at a time. Only the activations' peaks are kept."""
+        size = max(_MOST_ACTIVATIONS // (x.shape[1] * self.linear1.out_features), 1)
+        hidden, peaks = [], []
+        for start in range(0, len(x), size):
+            rows = slice(start, start + size)
+            piece, activations = self._after_attention(
+                x[rows], attended[rows], None if real is None else real[rows]
+            )
+            hidden.append(piece)
+            peaks.append(_folded(activations).amax(1, True) if with_peaks else x.new_empty(0))
+            del activations  # so that the next piece reuses its memory
+        return torch.cat(hidden), torch.cat(peaks)
 
     def _uncertainty(
         self, mean: Tensor, variance: Tensor, peaks: Tensor, real: Tensor | None

@@ -13,7 +13,6 @@ from bayes_kernels import fused_linear
 _LARGEST_FUSED_WEIGHT = 2**18
 # With more real tokens than this, gathering them costs more than the padding does.
 _FULLEST_GATHERED = 0.75
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class Stage(NamedTuple):
@@ -68,7 +67,8 @@ class Stage(NamedTuple):
             and _is_stock(self.dropout, nn.Dropout)
             and _is_stock(self.norm, nn.LayerNorm)
             and (self.norm is None or len(self.norm.normalized_shape) == 1)
-            and not any(getattr(every_module, f"_global{hooks}") for hooks in _HOOKS)
+            and not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+            and not (every_module._global_backward_hooks or every_module._global_backward_pre_hooks)
         )
 
     def _fused(self, x: Tensor, real: Tensor | None, residual: Tensor | None) -> Tensor:
@@ -89,7 +89,8 @@ class Stage(NamedTuple):
 
     def _modules(self, x: Tensor, residual: Tensor | None) -> Tensor:
         x = self.linear(x if self.input_dropout is None else self.input_dropout(x))
-        x = x.relu() if self.relu else x
+        if self.relu:  # in place saves the layer's largest allocation, if nobody else holds it
+            x = x.relu_() if not torch.is_grad_enabled() and self._is_token_wise() else x.relu()
         x = x if self.dropout is None else self.dropout(x)
         x = x if residual is None else residual + x
         return x if self.norm is None else self.norm(x)
@@ -112,7 +113,8 @@ def _is_stock(module: Any, kind: Any) -> bool:
         return True
     if not isinstance(module, kind) or type(module).forward is not kind.forward:
         return False
-    return "forward" not in module.__dict__ and not any(getattr(module, name) for name in _HOOKS)
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+    return not (hooked or module._backward_hooks or module._backward_pre_hooks)
 
 
 def _rate(dropout: nn.Dropout | None) -> float:

@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from bayesian_transformer import BayesianEncoderLayer, _linear
+from bayes_kernels._bench import padded
+from bayes_kernels._bench.case import Settings
+from bayesian_transformer import BayesianEncoderLayer, _block, _linear
 from tests.transformer.test_layer import gradients, lengths_mask, make_layer
 
 MASK = lengths_mask(12, 12, 3, 0)
@@ -139,3 +141,58 @@ def test_vmap_over_masks_needs_no_gathering():
     layer, x = make_layer().eval().double(), torch.randn(3, 12, 32).double()
     mapped = torch.func.vmap(lambda x, mask: layer(x[None], mask[None])["hidden_states"][0])
     torch.testing.assert_close(mapped(x, MASK), layer(x, MASK)["hidden_states"])
+
+
+@pytest.mark.parametrize("n", [31, 32, 45])
+def test_uncertainty_is_the_same_without_gradients(n):
+    layer, x, mask = make_layer().eval(), torch.randn(3, n, 32), lengths_mask(n, n, 9, 0)
+    expected = layer(x, mask, True)
+    with torch.inference_mode():
+        torch.testing.assert_close(layer(x, mask, True), expected)
+
+
+@pytest.mark.parametrize("mask", [None, MASK], ids=["full", "padded"])
+@pytest.mark.parametrize("uncertainty", [False, True])
+@torch.no_grad()
+def test_a_large_batch_runs_in_pieces(monkeypatch, fused_calls, mask, uncertainty):
+    layer, x = make_layer().eval(), torch.randn(3, 12, 32)
+    expected = layer(x, mask, uncertainty)
+    monkeypatch.setattr(_block, "_MOST_ACTIVATIONS", 2 * 12 * 128)
+    fused_calls.clear()
+    torch.testing.assert_close(layer(x, mask, uncertainty), expected)
+    assert len(fused_calls) == 1 + 2 * 3
+    assert layer(x, mask, return_features=True)["features"].shape == (3, 12, 128)
+
+
+def test_a_hook_keeps_the_output_that_it_was_given():
+    layer, seen = make_layer(), []
+    layer.linear1.register_forward_hook(lambda module, args, out: seen.append(out))
+    with torch.no_grad():
+        layer(torch.randn(3, 12, 32))
+    assert seen[0].min() < 0
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz.*deprecated")
+@pytest.mark.parametrize("mask", [None, MASK], ids=["full", "padded"])
+def test_int8_inference(mask):
+    layer, x = make_layer().eval(), torch.randn(3, 12, 32) if mask is None else nan_padded()
+    int8 = torch.ao.quantization.quantize_dynamic(layer, {nn.Linear})
+    assert all(int8.get_submodule(name).weight().dtype == torch.qint8 for name in MODULES[:4])
+    with torch.no_grad():
+        exact, rounded = layer(x, mask, True), int8(x, mask, True)
+    assert 0 < (rounded["hidden_states"] - exact["hidden_states"]).abs().max() < 0.06
+    torch.testing.assert_close(rounded["uncertainty"], exact["uncertainty"], atol=0, rtol=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_the_padded_benchmark_gives_its_baselines_the_same_samples():
+    inference, *training = (case.prepare() for case in padded.cases(Settings(batch=9, n=150)))
+    assert inference.notes == {"padding": "6%"}
+    for work in (inference, *training):
+        assert work.check() < 1e-4
+    for work in training:
+        assert all(run()[0].shape[1] == 150 for run in work.baselines.values())
+    (whole,), (nested,), parts = (run() for run in inference.baselines.values())
+    firsts = [torch.cat([x[:, 0, 0] for x in out]).sort().values for out in ([whole], parts)]
+    torch.testing.assert_close(*firsts)
+    torch.testing.assert_close(nested[:, 0], whole[:, 0])
