@@ -6,24 +6,29 @@ from bayesian_transformer._pooling import linear_peaks
 
 
 def by_definition(linear, x, real):
-    zero = x.new_zeros(1, linear.out_features)
+    zero, bias = x.new_zeros(1, linear.out_features), 0 if linear.bias is None else linear.bias
     pairs = zip(x, real, strict=True)
-    return torch.stack([torch.cat([linear(tokens[kept]), zero]).amax(0) for tokens, kept in pairs])
+    return torch.stack(
+        [
+            torch.cat([tokens[kept].double() @ linear.weight.double().T + bias, zero]).amax(0)
+            for tokens, kept in pairs
+        ]
+    )
 
 
 @pytest.mark.parametrize("n", [5, 64, 700])
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("bias", [False, True])
 def test_values_and_gradients(n, masked, bias):
-    linear = nn.Linear(6, 20, bias, dtype=torch.float64)
-    x = torch.randn(4, n, 6, dtype=torch.float64)
+    linear = nn.Linear(6, 20, bias)
+    x = torch.randn(4, n, 6)
     real = torch.ones(4, n, dtype=torch.bool)
     if masked:
         real[0, n // 2 :], real[1, :-1], real[2] = False, False, False
         x[~real] *= 100
     inputs = (x.requires_grad_(), *linear.parameters())
     ours = linear_peaks(linear, x, real if masked else None)
-    exact, upstream = by_definition(linear, x, real), torch.randn_like(ours)
+    exact, upstream = by_definition(linear, x, real).float(), torch.randn_like(ours)
     torch.testing.assert_close(ours, exact)
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, exact)))
     with torch.no_grad():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from bayesian_transformer import _distributed
 from bayesian_transformer._block import Architecture, BayesianBlock
 from bayesian_transformer._config import BayesianLayerConfig
+from bayesian_transformer._linear import Stage
 from bayesian_transformer._masks import read_mask
 from bayesian_transformer._pooling import linear_peaks
 from bayesian_transformer.hf._config import BayesianTransformerConfig
@@ -55,9 +56,13 @@ class PoolingLayer(BayesianBlock):
             peaks = [self._peaks(x, attended, masks.real) for attended in each_pass.unbind(1)]
             out["pass_peaks"] = torch.stack(peaks, 1)
         if uncertainty:
+            # The head only reads the moments. Attention's backward pass is then that of the mean,
+            # for the tokens that won a feature.
+            if self.training:
+                mean, variance = mean.detach(), variance.detach()
             out.update(self._uncertainty(mean, variance, out["peaks"], masks.real))
         return out
 
     def _peaks(self, x: Tensor, attended: Tensor, real: Tensor | None) -> Tensor:
-        x = self.norm1(x + self.dropout(self.self_attn.out_proj(attended)))
+        x = Stage(self.self_attn.out_proj, dropout=self.dropout, norm=self.norm1)(attended, real, x)
         return linear_peaks(self.linear1, x, real)  # Its floor of 0 is the ReLU.
