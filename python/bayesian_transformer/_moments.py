@@ -9,7 +9,8 @@ def pass_moments(passes: Tensor) -> tuple[Tensor, Tensor]:
     wide = passes.to(torch.promote_types(passes.dtype, torch.float32))
     spread = wide - wide[:, :1]  # exactly zero where the passes agree
     shift = spread.mean(1, keepdim=True)
-    return (wide[:, 0] + shift[:, 0]).to(passes.dtype), (spread - shift).square().mean(1)
+    centred = spread - shift
+    return (wide[:, 0] + shift[:, 0]).to(passes.dtype), (centred * centred).mean(1)
 
 
 def token_mean(x: Tensor, real: Tensor | None) -> Tensor:

@@ -1,14 +1,14 @@
 """Max pooling over tokens."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bayesian_transformer._linear import Stage
 
 _TOKENS_AT_ONCE = 1024  # so that their features are still in cache when they are pooled
-_FEWEST_TOKENS = 64  # below this, the dense backward pass is the faster
 
 
 def token_peaks(x: Tensor, real: Tensor | None) -> Tensor:
@@ -28,7 +28,7 @@ def linear_peaks(linear: Any, x: Tensor, real: Tensor | None) -> Tensor:
     """
     stage, (batch, n, _) = Stage(linear), x.shape
     # A traced loop over the pieces would be fixed to one shape.
-    if torch.compiler.is_compiling() or not stage.fuses(x) or n < _FEWEST_TOKENS or not batch:
+    if torch.compiler.is_compiling() or not stage.fuses(x) or not x.numel():
         return token_peaks(stage(x, real), real)
     step = max(_TOKENS_AT_ONCE // n, 1)
     pieces = (  # zero at padding
@@ -38,8 +38,39 @@ def linear_peaks(linear: Any, x: Tensor, real: Tensor | None) -> Tensor:
     if not torch.is_grad_enabled():
         return torch.cat([piece.amax(1) for piece in pieces]).relu()
     with torch.no_grad():
-        peaks, winners = map(torch.cat, zip(*(piece.max(1) for piece in pieces), strict=True))
+        peaks, winners = map(torch.cat, zip(*map(_peaks_and_winners, pieces), strict=True))
     rows = winners + n * torch.arange(batch).unsqueeze(1)
-    chosen = x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
-    again = (chosen * linear.weight).sum(2)
-    return torch.where(peaks <= 0, 0, again if linear.bias is None else again + linear.bias)
+    peaks = _Winners.apply(x.flatten(0, 1), linear.weight, linear.bias, peaks, rows)
+    return peaks.relu()
+
+
+def _peaks_and_winners(features: Tensor) -> tuple[Tensor, Tensor]:
+    """`features.max(1)`, in steps that PyTorch vectorises. It overwrites `features`."""
+    peaks = features.amax(1, keepdim=True)
+    index = torch.arange(features.shape[1], dtype=features.dtype).unsqueeze(1)
+    return peaks.squeeze(1), features.eq_(peaks).mul_(index).amax(1).long()
+
+
+class _Winners(torch.autograd.Function):
+    """Gives `peaks[b, c]` the gradient of `x[rows[b, c]] @ weight[c] + bias[c]`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Any, peaks: Tensor, rows: Tensor) -> Tensor:
+        return peaks.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], inputs[1], inputs[4])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, rows = ctx.saved_tensors
+        weighted_sums = partial(nn.functional.embedding_bag, mode="sum")
+        by_row, order = rows.flatten().sort(stable=True)
+        starts = torch.searchsorted(by_row, torch.arange(len(x)))
+        factors = grad.flatten()[order]
+        grad_x = weighted_sums(order % len(weight), weight, starts, per_sample_weights=factors)
+        grad_weight = weighted_sums(rows.T, x, per_sample_weights=grad.T)
+        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, None, None

@@ -40,3 +40,17 @@ def test_a_hooked_module_is_called():
     plain = linear_peaks(linear, x, None)
     linear.register_forward_hook(lambda module, inputs, output: 2 * output)
     torch.testing.assert_close(linear_peaks(linear, x, None), 2 * plain)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:torch.searchsorted")
+def test_gradients_of_each_sample_under_vmap():
+    linear, x = nn.Linear(6, 20), torch.randn(3, 1, 9, 6, requires_grad=True)
+    each = torch.vmap(torch.func.grad(lambda one: linear_peaks(linear, one, None).sum()))(x)
+    (expected,) = torch.autograd.grad(linear(x).relu().amax(2).sum(), x)
+    torch.testing.assert_close(each, expected)
+
+
+def test_nan_is_not_hidden():
+    x = torch.randn(2, 9, 6)
+    x[0, 4] = torch.nan
+    assert linear_peaks(nn.Linear(6, 20), x, None).isnan().all(1).tolist() == [True, False]
