@@ -74,7 +74,16 @@ QUICK = {
 # These choose the rows and tokens, on which all models must agree.
 _OF_DATA = ("train_length", "test_length", "validation_share", "train_rows", "test_rows")
 # Where a family's best settings on validation data differ from the defaults above.
-_TUNED: dict[str, dict[str, Any]] = {"bayesian": {}, "standard": {}}
+_TUNED: dict[str, dict[str, Any]] = {
+    "bayesian": {"permutation_lr": 0.01, "bias_lr": 0.002},
+    "standard": {
+        "positions": "none",
+        "lr": 1e-3,
+        "embedding_lr": 5e-3,
+        "dropout": 0.05,
+        "word_dropout": 0.2,
+    },
+}
 
 
 def make_recipes(base: dict[str, Any], path: Path | None = None) -> Recipes:

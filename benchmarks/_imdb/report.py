@@ -133,16 +133,16 @@ def _differences(results: Results) -> list[str]:
 def _cost(results: Results) -> list[str]:
     def cells(x: dict[str, Any] | None) -> list[str]:
         if x is None:
-            return [""] * 3
-        ratio = f"{x['over_standard']:.2f}" if "over_standard" in x else _MISSING
+            return [""] * 4
+        ratios = (f"{x[k]:.2f}" if k in x else _MISSING for k in ("over_standard", "over_unfused"))
         memory = _MISSING if x["peak_bytes"] is None else f"{x['peak_bytes'] / 1e6:.0f}"
-        return [f"{x['seconds']:.1f}", ratio, memory]
+        return [f"{x['seconds']:.1f}", *ratios, memory]
 
     epoch, inference = results["timing"]["epoch"], results["timing"]["inference"]
     if not inference:
         return []
     rows = ([_name(key), *cells(epoch.get(key)), *cells(x)] for key, x in inference.items())
-    rest = ["Over standard", "Peak MB"]
+    rest = ["Over standard", "Over unfused", "Peak MB"]
     machine = ", ".join(f"{key} {x}" for key, x in results["machine"].items() if x is not None)
     return [
         "## Time and memory",
@@ -150,7 +150,9 @@ def _cost(results: Results) -> list[str]:
         "The trained networks take turns on a sample that covers all lengths, and the medians are "
         "scaled to the whole split. Peak memory is what that work adds to the loaded model and "
         "optimiser. A Bayesian row is `predict`, which takes each pass to the head; `forward` "
-        f"takes their mean, and gives the layer's own uncertainty. Measured on: {machine}.",
+        "takes their mean, and gives the layer's own uncertainty. The standard model borrows "
+        "`fused_linear` for its projections, dropout and norm; unfused, it has PyTorch's modules "
+        f"there. Measured on: {machine}.",
         "![Time](speedup_analysis.png)",
     ]
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from bayesian_transformer._linear import Stage
 from bayesian_transformer._pooling import linear_peaks
 from bayesian_transformer.hf import BayesianTransformerConfig
 from bayesian_transformer.hf._network import EMBEDDING_EPS
@@ -12,6 +13,10 @@ _POSITION_SIZE = 0.34  # gives the sinusoids the deviation that the words start 
 
 
 class StandardClassifier(nn.Module):
+    """Unless `fused` is cleared, it borrows our dense kernels, and differs in attention alone."""
+
+    fused = True
+
     def __init__(self, config: BayesianTransformerConfig, sinusoids: bool) -> None:
         super().__init__()
         assert config.d_ff is not None and config.num_labels is not None
@@ -32,7 +37,7 @@ class StandardClassifier(nn.Module):
         return self._finish(*self._attend(ids, real), real)
 
     def dropout_passes(self, ids: Tensor, real: Tensor | None, passes: int) -> Tensor:
-        """MC dropout, (B, passes, classes). All that precedes the first dropout is shared."""
+        """MC dropout, (B, passes, classes). The attention precedes all dropout, so it is shared."""
         before = self._attend(ids, real)
         self.dropout.train()
         logits = [self._finish(*before, real) for _ in range(passes)]
@@ -51,15 +56,19 @@ class StandardClassifier(nn.Module):
         x = self.embeddings(ids)
         if self.sinusoids:
             x = x + self._positions(x)
-        parts = self.in_proj(x).unflatten(2, (3, self.heads, -1)).unbind(2)
+        projected = Stage(self.in_proj)(x, None) if self.fused else self.in_proj(x)
+        parts = projected.unflatten(2, (3, self.heads, -1)).unbind(2)
         query, key, value = (part.transpose(1, 2) for part in parts)
         mask = None if real is None else real[:, None, None]
         dropout_p = self.attention_dropout if self.training else 0.0
         attended = nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout_p)
-        return x, self.out_proj(attended.transpose(1, 2).flatten(2))
+        return x, attended.transpose(1, 2).flatten(2)
 
     def _finish(self, x: Tensor, attended: Tensor, real: Tensor | None) -> Tensor:
-        x = self.norm(x + self.dropout(attended))
+        if self.fused:
+            x = Stage(self.out_proj, dropout=self.dropout, norm=self.norm)(attended, real, x)
+        else:
+            x = self.norm(x + self.dropout(self.out_proj(attended)))
         return self.classifier(self.dropout(linear_peaks(self.linear1, x, real)))
 
     def _positions(self, x: Tensor) -> Tensor:

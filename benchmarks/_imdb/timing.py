@@ -22,6 +22,7 @@ log = logging.getLogger("imdb")
 T = TypeVar("T")
 
 _BATCHES, _TEXTS = 8, 200
+_PLAIN = "standard/unfused"
 _WORK = Callable[[], object]
 
 
@@ -49,6 +50,11 @@ def time_rows(study: Study, rows: Sequence[str]) -> dict[str, dict[str, dict[str
         if row in networks.NAMES and row != "standard":
             inference[f"{row}/forward"] = partial(networks.single_pass, network, texts)
         epochs[run.name] = _training_sample(run, network)
+        if row == "standard":
+            plain = copy.deepcopy(network)
+            plain.fused = False
+            epochs[_PLAIN] = _training_sample(run, plain)
+            inference[_PLAIN] = partial(networks.score, plain, texts)
     scaled = {name: (work, len(all_texts) / len(texts)) for name, work in inference.items()}
     return {"epoch": _measure(epochs, study.device), "inference": _measure(scaled, study.device)}
 
@@ -87,7 +93,8 @@ def _measure(works: dict[str, tuple[_WORK, float]], device: str) -> dict[str, di
             "rounds": len(seconds[name]),
             "peak_bytes": measure.peak_bytes(work, device),
         }
-        if "standard" in seconds:
-            ratios = [a / b for a, b in zip(seconds[name], seconds["standard"], strict=True)]
-            found[name]["over_standard"] = statistics.median(ratios)
+        for key, baseline in (("over_standard", "standard"), ("over_unfused", _PLAIN)):
+            if baseline in seconds:
+                pairs = zip(seconds[name], seconds[baseline], strict=True)
+                found[name][key] = statistics.median(a / b for a, b in pairs)
     return found

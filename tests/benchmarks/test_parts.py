@@ -59,7 +59,8 @@ def test_the_baseline_is_the_bayesian_model_without_its_bias():
     standard.in_proj, standard.out_proj = layer.self_attn.in_proj, layer.self_attn.out_proj
     standard.norm, standard.linear1 = layer.norm1, layer.linear1
     ids, real = torch.randint(20, (2, 70)), torch.arange(70) < torch.tensor([[70], [9]])
-    torch.testing.assert_close(standard(ids, real), bayesian(ids, real).logits)
+    for standard.fused in (True, False):
+        torch.testing.assert_close(standard(ids, real), bayesian(ids, real).logits)
 
 
 def test_shift_controls_have_the_outside_lengths():

@@ -54,7 +54,7 @@ def test_every_row_learns_and_is_reported(full):
         assert len(accuracies) == (1 if row in ("ensemble", "naive_bayes") else 2)
         assert min(accuracies) > 0.6, row
         assert f"{100 * sum(accuracies) / len(accuracies):.2f}" in report
-    assert set(results["timing"]["epoch"]) == set(networks.NAMES)
+    assert set(results["timing"]["epoch"]) == {*networks.NAMES, "standard/unfused"}
     assert results["timing"]["inference"]["standard"]["over_standard"] == 1
     (shifted,) = results["shift"].values()
     assert shifted["bayesian/unfamiliarity"]["mean"] == 1
