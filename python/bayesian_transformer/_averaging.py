@@ -1,8 +1,11 @@
 """Attention averaged over token orders: the position bias, and where the orders come from."""
 
+import contextlib
+import functools
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +16,7 @@ from bayesian_transformer._masks import Masks
 from bayesian_transformer.learned_permutations import LearnedPermutationGenerator
 
 _BIAS_PEAK = 6.0
+_MOST_REMEMBERED_LOGITS = 2**16
 
 
 class Draw(NamedTuple):
@@ -127,12 +131,31 @@ class PermutationAveraging(nn.Module):
     def _block_slots(self, generator: LearnedPermutationGenerator) -> tuple[Tensor, Tensor | None]:
         """Each rank's slot within a block, (k, N), and the matrices that carry its gradient."""
         if not self.training:
-            logits, key = generator.logits.detach(), _fixed_noise.key_from_bytes(self.eval_key)
-            noisy = logits.float() + _fixed_noise.gumbel(key, *logits.shape)
-            return linear_assignment(noisy, maximize=True, check=False), None
+            return _fixed_slots(generator.logits.detach().float(), self.eval_key), None
         drawn = generator(1, hard=True)[:, 0]
         slots = drawn.argmax(2)
         return slots, drawn.gather(2, slots.unsqueeze(1).expand_as(drawn))  # P @ P.detach().mT
+
+
+def _fixed_slots(logits: Tensor, eval_key: Tensor) -> Tensor:
+    """The slots of `eval()`. On the CPU they are remembered by content, so never stale."""
+    small = logits.is_cpu and logits.numel() <= _MOST_REMEMBERED_LOGITS
+    if small and not torch.compiler.is_compiling():
+        with contextlib.suppress(RuntimeError):  # torch.func may hide the values
+            content = logits.numpy().tobytes(), logits.shape, tuple(eval_key.tolist())
+            return torch.from_numpy(_remembered_slots(*content))
+    return _match(logits, eval_key)
+
+
+@functools.lru_cache(maxsize=64)
+def _remembered_slots(logits: bytes, shape: torch.Size, eval_key: tuple[float, ...]) -> np.ndarray:
+    values = torch.frombuffer(bytearray(logits), dtype=torch.float32).view(shape)
+    return _match(values, torch.tensor(eval_key, device="cpu")).numpy()
+
+
+def _match(logits: Tensor, eval_key: Tensor) -> Tensor:
+    noise = _fixed_noise.gumbel(_fixed_noise.key_from_bytes(eval_key), *logits.shape)
+    return linear_assignment(logits + noise, maximize=True, check=False)
 
 
 def _peaked_bias(heads: int, radius: int) -> Tensor:

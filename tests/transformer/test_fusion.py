@@ -164,6 +164,15 @@ def test_a_large_batch_runs_in_pieces(monkeypatch, fused_calls, mask, uncertaint
     assert layer(x, mask, return_features=True)["features"].shape == (3, 12, 128)
 
 
+def test_remembered_orders_follow_every_change():
+    averaging = make_layer().eval().self_attn.averaging
+    first = averaging.draw(8, None).positions
+    averaging.eval_key.data[0] += 1
+    assert not torch.equal(averaging.draw(8, None).positions, first)
+    averaging.generator.logits.data.copy_(100 * torch.eye(8).flip(0))
+    assert averaging.draw(8, None).positions.tolist() == [list(range(7, -1, -1))] * 5
+
+
 def test_a_hook_keeps_the_output_that_it_was_given():
     layer, seen = make_layer(), []
     layer.linear1.register_forward_hook(lambda module, args, out: seen.append(out))
