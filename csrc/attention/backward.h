@@ -1,7 +1,8 @@
 // The backward pass. It recomputes the weights, so the forward pass saves nothing.
-// Sums across heads are made in a fixed order: the bits do not depend on the thread count.
+// Sums across tasks are made in a fixed order: the bits do not depend on the thread count.
 #pragma once
 
+#include "key_sums.h"
 #include "mean_gradient.h"
 #include "pass_gradient.h"
 
@@ -13,35 +14,36 @@ class Backward {
  public:
   Backward(const Problem& p, const Outputs& upstream, const Gradients& grads)
       : p_(p), grads_(grads), s_(p, upstream), head_(s_.head), formula_(s_), tokens_(p.n),
-        grad_keys_((p.n + 1) * head_.width), grad_queries_(kTile * head_.width),
-        factors_(head_.band) {}
+        grad_keys_((p.n + 1) * head_.pitch), grad_queries_(kTile * head_.width) {}
 
-  // Writes one head's gradients. That of its bias goes to `grad_bias`, which holds 2R+1 zeros.
-  void run(int64_t head, double* grad_bias, float* relaxed_sums) {
-    head_.select(head);
-    fill(grad_keys_, (head_.count + 1) * head_.width);
-    fill(s_.grad_values, (head_.count + 1) * head_.width);
+  RelaxedBlock& block() { return s_.block; }
+
+  // Piece number `index`. The gradient of its bias goes to `grad_bias`, which holds 2R+1 zeros.
+  void run(int64_t index, const Piece& piece, KeySums& key_sums, double* grad_bias) {
+    head_.select(piece.head);
+    const int64_t size = (head_.count + 1) * head_.pitch;
+    fill(grad_keys_, size);
+    fill(s_.grad_values, size);
     std::fill_n(&s_.grad_bias[0], head_.band, 0.);
-    for (int64_t r = 0; r < head_.band; ++r)
-      factors_[r] = head_.bias_overflows ? 0 : std::exp(head_.bias[r]);
+    s_.block.start_head();
+    const int64_t count = list_queries(piece.part == 0);
+    piece.for_tiles(count, [&](int64_t start) { run_tile(tokens_ + start, count - start); });
 
-    s_.block.start_head(relaxed_sums);
-    const int64_t count = list_queries();
-    for (int64_t start = 0; start < count; start += kTile) run_tile(tokens_ + start, count - start);
-    s_.block.flush();
-
+    std::copy_n(&s_.grad_bias[0], head_.band, grad_bias + p_.radius - head_.radius);
+    if (piece.parts > 1) key_sums.add(index, piece, grad_keys_, s_.grad_values, size);
+    if (piece.part + 1 < piece.parts) return;
     write_by_key(grads_.key, grad_keys_);
     write_by_key(grads_.value, s_.grad_values);
-    std::copy_n(&s_.grad_bias[0], head_.band, grad_bias + p_.radius - head_.radius);
   }
 
  private:
-  // Lists the queries that have a gradient, block by block, and writes zeros for the others.
-  int64_t list_queries() {
+  // Lists the queries that have a gradient, block by block. The others get zeros.
+  int64_t list_queries(bool writes_zeros) {
     int64_t count = 0;
     const auto add = [&](int64_t token) {
-      if (head_.is_query(token) && has_gradient(token)) tokens_[count++] = token;
-      else head_.write_zeros(grads_.query, grads_.query.at(head_.b, head_.h, token), 3);
+      if (is_query(p_, head_.b, token) && has_gradient(token)) tokens_[count++] = token;
+      else if (writes_zeros)
+        head_.write_zeros(grads_.query, grads_.query.at(head_.b, head_.h, token), 3);
     };
     for (int64_t rank = 0; p_.block && rank < p_.n; ++rank)
       if (s_.block.token_of_rank(rank) >= 0) add(s_.block.token_of_rank(rank));
@@ -64,27 +66,28 @@ class Backward {
     head_.read(view, offset, axis, row);
     UVec bits{};
     for (int64_t c = 0; c < head_.width; c += kLanes) bits |= bit_cast<UVec>(load(row + c));
-    return reduce_max(bits << 1 == 0 ? Vec{} : splat(1)) == 0;  // the shift drops the sign
+    return !any(bits << 1 != 0);  // the shift drops the sign
   }
 
   void run_tile(const int32_t* tokens, int64_t remaining) {
     const Tile& tile = s_.tile;
     const int64_t width = head_.width;
     s_.tile.compute(tokens, remaining);
-    fill(s_.grad_factor, head_.band);
-    formula_.compute();
-    for (int64_t r = 0; r < head_.band; ++r) s_.grad_bias[r] += factors_[r] * s_.grad_factor[r];
-    finish_runs();
+    for (int i = 0; i < tile.size; ++i)
+      head_.prefetch(grads_.query, grads_.query.at(head_.b, head_.h, tokens[i]));
+    formula_.start();
+    add_runs();
+    formula_.finish();
+    for (int64_t r = 0; r < head_.band; ++r) s_.grad_bias[r] += head_.factor[r] * s_.grad_factor[r];
 
-    const float* grad_scores = s_.grad_scores;
-    gemm(tile.limit, width, tile.size, {grad_scores, kTile, 1}, tile.queries, grad_keys_, true);
-    gemm(tile.size, width, tile.limit, {grad_scores, 1, kTile}, head_.keys, grad_queries_);
+    tile.sum_over_queries(s_.grad_scores, tile.queries, grad_keys_);
+    tile.sum_over_keys(s_.grad_scores, head_.keys, grad_queries_);
     scale_row(grad_queries_, p_.scale, grad_queries_, tile.size * width);
     for (int i = 0; i < tile.size; ++i)
       write(grads_.query, tile.tokens[i], grad_queries_ + i * width);
   }
 
-  void finish_runs() {
+  void add_runs() {
     const Tile& tile = s_.tile;
     const auto rank = [&](int i) { return s_.block.rank(tile.tokens[i]); };
     int begin = 0;
@@ -93,10 +96,10 @@ class Backward {
       int end = begin + 1;
       while (end < tile.size && rank(end) >= 0 && rank(end) < first_rank + p_.block) ++end;
       s_.block.enter(first_rank);
-      formula_.finish({begin, end, true});
+      formula_.add_run({begin, end, true});
       begin = end;
     }
-    formula_.finish({begin, tile.size, false});
+    formula_.add_run({begin, tile.size, false});
   }
 
   void write(const View& view, int64_t token, const float* row) const {
@@ -104,9 +107,12 @@ class Backward {
   }
 
   void write_by_key(const View& view, float* rows) const {
-    fill(rows + head_.count * head_.width, head_.width);  // the dummy key stands for padding
-    for (int64_t token = 0; token < p_.n; ++token)
-      write(view, token, rows + head_.key_of[token] * head_.width);
+    fill(rows + head_.count * head_.pitch, head_.width);  // the dummy key stands for padding
+    for (int64_t token = 0; token < p_.n; ++token) {
+      const int64_t ahead = std::min(token + Head::kRowsAhead, p_.n - 1);
+      head_.prefetch(view, view.at(head_.b, head_.h, ahead));
+      write(view, token, rows + head_.key_of[token] * head_.pitch);
+    }
   }
 
   const Problem& p_;
@@ -115,18 +121,18 @@ class Backward {
   Head& head_;
   Formula formula_;
   Buffer<int32_t> tokens_;
-  Buffer<float> grad_keys_;     // [key][width]
+  Buffer<float> grad_keys_;     // [key][pitch]
   Buffer<float> grad_queries_;  // [query][width]
-  Buffer<float> factors_;       // [band]: exp(bias)
 };
 
-inline void sum_bias(const Problem& p, const std::vector<double>& by_sample, float* out) {
-  const int64_t size = p.heads * (2 * p.radius + 1);
-  for (int64_t at = 0; at < size; ++at) {
-    double sum = 0;
-    for (int64_t b = 0; b < p.batch; ++b) sum += by_sample[b * size + at];
-    out[at] = sum;
-  }
+inline void sum_bias(const Problem& p, const std::vector<Piece>& pieces,
+                     const std::vector<double>& by_piece, float* out) {
+  const int64_t band = 2 * p.radius + 1;
+  std::vector<double> sums(p.heads * band);
+  for (size_t index = 0; index < pieces.size(); ++index)
+    for (int64_t r = 0; r < band; ++r)
+      sums[pieces[index].head % p.heads * band + r] += by_piece[index * band + r];
+  std::copy(sums.begin(), sums.end(), out);
 }
 
 // Adds up the tasks' sums, and puts i before j.
@@ -144,25 +150,35 @@ inline void sum_relaxed(const Problem& p, int64_t tasks, float* sums, float* out
 template <class Formula>
 void backward_with(const Problem& p, const Outputs& upstream, const Gradients& grads,
                    int threads) {
-  // Each task owns a copy of the relaxed gradient, so their number is bounded: by the shape alone.
-  constexpr int64_t kRelaxedFloats = 1 << 20, kFewestTasks = 8;
-  const int64_t heads = p.batch * p.heads, band = 2 * p.radius + 1;
-  const int64_t relaxed_size = p.passes * p.block * p.block;
-  const int64_t tasks =
-      p.block ? std::min(heads, std::max(kFewestTasks, kRelaxedFloats / relaxed_size)) : heads;
+  // Each task owns a copy of the relaxed gradient, so their number is bounded.
+  constexpr int64_t kRelaxedFloats = 32 * 5 * 64 * 64, kFewestTasks = 8;
+  // The cuts show in the bits, so they suit many threads and cost little on one.
+  constexpr int64_t kWantedPieces = 32, kFewestQueries = 256;
+  const int64_t band = 2 * p.radius + 1, relaxed_size = p.passes * p.block * p.block;
+  const int64_t most_tasks = p.block ? std::max(kFewestTasks, kRelaxedFloats / relaxed_size)
+                                     : std::numeric_limits<int64_t>::max();
+  // So each piece that waits for another is the first of its task.
+  const auto pieces = cut_into_pieces(p, std::min(kWantedPieces, most_tasks), kFewestQueries);
+  const int64_t count = pieces.size();
+  int64_t tasks = std::min(count, most_tasks);
+  // A task that stays with one bias shares the most between its blocks.
+  if (tasks < count && tasks > p.heads && pieces[0].parts == 1) tasks -= tasks % p.heads;
+
   Buffer<float> relaxed_sums(tasks * relaxed_size);
-  std::vector<double> bias_sums(heads * band);
+  std::vector<double> bias_sums(count * band);
   std::vector<std::unique_ptr<Backward<Formula>>> workers(team_size(threads, tasks));
   for (auto& worker : workers) worker.reset(new Backward<Formula>(p, upstream, grads));
+  KeySums key_sums(pieces, workers.size(), (p.n + 1) * key_pitch(p));
 
-  parallel_for(tasks, threads, [&](int64_t task, int thread) {
-    [[maybe_unused]] FlushSubnormals flush;
-    float* sums = relaxed_sums + task * relaxed_size;
-    std::fill_n(sums, relaxed_size, 0.f);
-    for (int64_t head = task; head < heads; head += tasks)
-      workers[thread]->run(head, &bias_sums[head * band], sums);
+  parallel_in_order(tasks, threads, [&](int64_t task, int thread) {
+    Backward<Formula>& worker = *workers[thread];
+    std::fill_n(relaxed_sums + task * relaxed_size, relaxed_size, 0.f);
+    worker.block().start_task(relaxed_sums + task * relaxed_size);
+    for (int64_t index = task; index < count; index += tasks)
+      worker.run(index, pieces[index], key_sums, &bias_sums[index * band]);
+    worker.block().finish_task();
   });
-  sum_bias(p, bias_sums, grads.bias.as<float>());
+  sum_bias(p, pieces, bias_sums, grads.bias.as<float>());
   sum_relaxed(p, tasks, relaxed_sums, grads.relaxed.as<float>(), threads);
 }
 

@@ -1,7 +1,8 @@
-// The forward pass: tasks are runs of query tiles within one head.
+// The forward pass. A tile's bits do not depend on the thread that computes it.
 #pragma once
 
 #include "passes.h"
+#include "schedule.h"
 
 namespace bk::BK_ISA {
 
@@ -15,21 +16,20 @@ class Forward {
 
   int64_t direct_rows() const { return direct_.rows_done; }
 
-  // Computes every `stride`-th tile of a head from `first` on, which balances causal work.
-  void run(int64_t head, int64_t first, int64_t stride) {
-    head_.select(head);
+  void run(const Piece& piece) {
+    head_.select(piece.head);
     int64_t count = 0;
     for (int64_t token = 0; token < p_.n; ++token) {
-      if (head_.is_query(token)) queries_[count++] = token;
-      else if (first == 0) write_zeros(token);
+      if (is_query(p_, head_.b, token)) queries_[count++] = token;
+      else if (piece.part == 0) write_zeros(token);
     }
-    for (int64_t start = first * kTile; start < count; start += stride * kTile) {
+    piece.for_tiles(count, [&](int64_t start) {
       tile_.compute(queries_ + start, count - start);
-      prefetch(start + stride * kTile, count);
+      prefetch(piece.after(start), count);
       passes_.compute();
       if (p_.reduce != Reduce::none) passes_.moments(mean_, variance_);
       for (int i = 0; i < tile_.size; ++i) write(i);
-    }
+    });
   }
 
  private:
@@ -75,19 +75,18 @@ class Forward {
 };
 
 inline int64_t forward(const Problem& p, const Outputs& outputs, int threads) {
-  // Heads are split only when there are too few to keep the threads busy: each part packs anew.
-  const int64_t heads = p.batch * p.heads;
-  const int64_t parts = std::min(ceil_div(8 * threads, heads), ceil_div(p.n, 4 * kTile));
+  // Heads are cut only where the threads could not otherwise be kept busy: each piece packs anew.
+  const auto pieces = cut_into_pieces(p, 8 * threads, Piece::kChunk);
   // With many, a task is a few adjacent heads, whose rows are often adjacent in memory.
-  const int64_t run = std::clamp<int64_t>(heads / (16 * threads), 1, p.heads);
-  const int64_t tasks = ceil_div(heads, run) * parts;
+  const int64_t count = pieces.size();
+  const int64_t run =
+      pieces[0].parts > 1 ? 1 : std::clamp<int64_t>(count / (16 * threads), 1, p.heads);
+  const int64_t tasks = ceil_div(count, run);
   std::vector<std::unique_ptr<Forward>> workers(team_size(threads, tasks));
   for (auto& worker : workers) worker.reset(new Forward(p, outputs));
-  parallel_for(tasks, threads, [&](int64_t task, int thread) {
-    [[maybe_unused]] FlushSubnormals flush;
-    const int64_t first = task / parts * run;
-    for (int64_t head = first; head < std::min(first + run, heads); ++head)
-      workers[thread]->run(head, task % parts, parts);
+  parallel_in_order(tasks, threads, [&](int64_t task, int thread) {
+    for (int64_t index = task * run; index < std::min((task + 1) * run, count); ++index)
+      workers[thread]->run(pieces[index]);
   });
   int64_t direct_rows = 0;
   for (const auto& worker : workers) direct_rows += worker->direct_rows();

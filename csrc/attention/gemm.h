@@ -1,12 +1,9 @@
 // Small matrix products, held in registers.
 #pragma once
 
-#include "common/simd.h"
+#include "rows.h"
 
 namespace bk::BK_ISA {
-
-// A hot loop in a function of its own has all the registers to itself.
-#define BK_NOINLINE __attribute__((noinline))
 
 // The left factor, whose elements are broadcast one by one and so may have any strides.
 struct Strided {
@@ -14,91 +11,93 @@ struct Strided {
   int64_t row, col;
 };
 
-constexpr int kGemmRows = kRegisters == 32 ? 8 : 6;
+// Contiguous rows, `pitch` apart.
+struct Matrix {
+  float* data;
+  int64_t pitch;
+};
+
 // Sums restart after this many terms, which bounds their rounding error and the cache in use.
 constexpr int64_t kGemmDepth = 128;
 
-template <int Rows, int Vectors>
-BK_INLINE void gemm_block(Strided a, const float* b, int64_t b_row, int64_t depth, float* c,
-                          int64_t c_row, bool add) {
-  Vec sum[Rows][Vectors] = {};
-  _Pragma("GCC unroll 2") for (int64_t t = 0; t < depth; ++t, a.data += a.col, b += b_row) {
-    Vec right[Vectors];
-    BK_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
-    BK_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec left = splat(a.data[r * a.row]);
-      BK_UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] += left * right[v];
-    }
+// The plain way to finish a block of the product, which starts at (row, col).
+struct Store {
+  Matrix c;
+  bool add = false;
+
+  template <int Rows, int Vectors>
+  BK_INLINE void operator()(Vec (&x)[Rows][Vectors], int64_t row, int64_t col) const {
+    float* out = c.data + row * c.pitch + col;
+    BK_UNROLL for (int r = 0; r < Rows; ++r, out = opaque(out + c.pitch))
+      BK_UNROLL for (int v = 0; v < Vectors; ++v)
+        store(out + v * kLanes, add ? load(out + v * kLanes) + x[r][v] : x[r][v]);
   }
-  BK_UNROLL for (int r = 0; r < Rows; ++r, c += c_row)
-    BK_UNROLL for (int v = 0; v < Vectors; ++v)
-      store(c + v * kLanes, add ? load(c + v * kLanes) + sum[r][v] : sum[r][v]);
+};
+
+// Adds one term to each sum, and moves on to the next.
+template <int Rows, int Vectors>
+BK_INLINE void gemm_step(Vec (&sum)[Rows][Vectors], Strided& a, Matrix& b) {
+  Vec right[Vectors];
+  BK_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b.data + v * kLanes);
+  BK_UNROLL for (int r = 0; r < Rows; ++r) {
+    const Vec left = splat(a.data[r * a.row]);
+    BK_UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] += left * right[v];
+  }
+  a.data = opaque(a.data + a.col);
+  b.data += b.pitch;
 }
 
-// One strip of columns. Rows go in blocks of nearly equal size: a thin block would stall.
-template <int Vectors, int Rows = kGemmRows>
-void gemm_strip(int64_t rows, int64_t blocks, Strided a, const float* b, int64_t b_row,
-                int64_t depth, float* c, int64_t c_row, bool add) {
-  for (; rows > blocks * (Rows - 1); rows -= Rows, --blocks) {
-    gemm_block<Rows, Vectors>(a, b, b_row, depth, c, c_row, add);
-    a.data += Rows * a.row;
-    c += Rows * c_row;
+template <int Rows, int Vectors, class Finish>
+BK_INLINE void gemm_block(int64_t row, int64_t col, Strided a, Matrix b, int64_t depth,
+                          const Finish& finish) {
+  constexpr int kSteps = Rows == 4 ? 4 : Rows > 4 ? 2 : 1;  // more would spill registers
+  Vec sum[Rows][Vectors] = {};
+  a.data += row * a.row;
+  b.data += col;
+  for (; depth >= kSteps; depth -= kSteps)
+    BK_UNROLL for (int step = 0; step < kSteps; ++step) gemm_step(sum, a, b);
+  _Pragma("GCC unroll 1") for (; depth > 0; --depth) gemm_step(sum, a, b);
+  finish(sum, row, col);
+}
+
+// Rows go in blocks of nearly equal size, since a thin block would stall.
+template <int Vectors, int Rows, class Finish>
+BK_NOINLINE void gemm_blocks(int64_t row, int64_t end, int64_t col, Strided a, Matrix b,
+                             int64_t depth, Finish finish) {
+  for (int64_t blocks = ceil_div(end - row, Rows); end - row > blocks * (Rows - 1); --blocks) {
+    gemm_block<Rows, Vectors>(row, col, a, b, depth, finish);
+    row += Rows;
   }
   if constexpr (Rows > 1)
-    if (rows) gemm_strip<Vectors, Rows - 1>(rows, blocks, a, b, b_row, depth, c, c_row, add);
+    if (row < end) gemm_blocks<Vectors, Rows - 1>(row, end, col, a, b, depth, finish);
+}
+
+// Rows from `row` to `end` of one strip of columns.
+template <int Vectors, class Finish>
+BK_INLINE void gemm_strip(int64_t row, int64_t end, int64_t col, Strided a, Matrix b,
+                          int64_t depth, const Finish& finish) {
+  // Where sums are short, a small block's stores overlap better with the next block.
+  constexpr int kLong = kRegisters == 32 ? 8 : 6, kShort = kRegisters == 32 ? 8 : 4;
+  if (depth <= 32) gemm_blocks<Vectors, kShort>(row, end, col, a, b, depth, finish);
+  else gemm_blocks<Vectors, kLong>(row, end, col, a, b, depth, finish);
 }
 
 // c (rows x cols) = a (rows x depth) b (depth x cols), plus c if `add`.
-// b and c are contiguous, and cols is a multiple of kLanes.
-inline void gemm(int64_t rows, int64_t cols, int64_t depth, Strided a, const float* b, float* c,
-                 bool add = false) {
-  const int64_t blocks = ceil_div(rows, kGemmRows);
+// cols is a multiple of kLanes.
+BK_NOINLINE inline void gemm(int64_t rows, int64_t cols, int64_t depth, Strided a, Matrix b,
+                             Matrix c, bool add = false) {
   int64_t start = 0;
   do {
     const int64_t terms = std::min(kGemmDepth, depth - start);
     const Strided left{a.data + start * a.col, a.row, a.col};
+    const Matrix right{b.data + start * b.pitch, b.pitch};
+    const Store finish{c, add || start};
     for (int64_t col = 0; col < cols; col += 2 * kLanes) {
-      const auto strip = cols - col > kLanes ? gemm_strip<2> : gemm_strip<1>;
-      strip(rows, blocks, left, b + start * cols + col, cols, terms, c + col, cols, add || start);
+      if (cols - col > kLanes) gemm_strip<2>(0, rows, col, left, right, terms, finish);
+      else gemm_strip<1>(0, rows, col, left, right, terms, finish);
     }
     start += kGemmDepth;
   } while (start < depth);
-}
-
-// Hides where a pointer came from. GCC otherwise keeps one base for each constant offset from a
-// gathered address, and spills them.
-template <class T>
-BK_INLINE T* opaque(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
-}
-
-// A broadcast straight from memory, which GCC would otherwise put after a scalar product.
-BK_INLINE Vec broadcast(const float* p) {
-  Vec x = splat(*p);
-#if defined(BK_AVX2)
-  asm("" : "+x"(x));
-#endif
-  return x;
-}
-
-inline void fill(float* row, int64_t count, float value = 0) {
-  for (int64_t c = 0; c < count; c += kLanes) store(row + c, splat(value));
-}
-
-BK_INLINE float dot(const float* x, const float* y, int64_t count) {
-  Vec sum{};
-  for (int64_t c = 0; c < count; c += kLanes) sum += load(x + c) * load(y + c);
-  return reduce_sum(sum);
-}
-
-// y += factor x
-BK_INLINE void add_scaled(float* y, float factor, const float* x, int64_t count) {
-  for (int64_t c = 0; c < count; c += kLanes) store(y + c, load(y + c) + factor * load(x + c));
-}
-
-BK_INLINE void scale_row(float* y, float factor, const float* x, int64_t count) {
-  for (int64_t c = 0; c < count; c += kLanes) store(y + c, factor * load(x + c));
 }
 
 }  // namespace bk::BK_ISA

@@ -28,14 +28,14 @@ struct GradientTile {
   RelaxedBlock block;
 
   Buffer<float> grad_scores;  // [key][query]
-  Buffer<float> grad_values;  // [key][width], summed over the head's tiles
+  Buffer<float> grad_values;  // [key][pitch], summed over the head's tiles
   Buffer<float> grad_factor;  // [band]: the sum of A over the tile's split rows
   Buffer<double> grad_bias;   // [band], summed over the head's tiles
   Buffer<float> centres;      // [pass][query]: g_m . o_m
 
   GradientTile(const Problem& problem, const Outputs& upstream_gradients)
       : p(problem), upstream(upstream_gradients), head(p), tile(head), direct(tile), totals(tile),
-        block(head), grad_scores((p.n + 1) * kTile), grad_values((p.n + 1) * head.width),
+        block(head), grad_scores((p.n + 1) * kTile), grad_values((p.n + 1) * head.pitch),
         grad_factor(round_up(head.band, kLanes)), grad_bias(head.band), centres(p.passes * kTile),
         slopes_(p.n), discarded_(round_up(p.n, kLanes)) {
     fill(discarded_, round_up(p.n, kLanes));
@@ -43,17 +43,16 @@ struct GradientTile {
   }
 
   // Reads the gradient of query i's output, in pass m or in the mean.
-  void read_upstream(int64_t m, int i, float* row) const {
-    head.read(upstream.out, upstream.out.at(m, head.b, head.h, tile.tokens[i]), 4, row);
+  void read_upstream(int64_t m, int i, float* row, float scale = 1) const {
+    head.read(upstream.out, upstream.out.at(m, head.b, head.h, tile.tokens[i]), 4, row, scale);
   }
 
-  // Adds A_m to the block. product(member, at, i) is kept g_m . v for a vector of queries from
-  // i on, whose weights start at `at`.
-  template <class Product>
-  BK_INLINE void add_to_block(int64_t m, Run run, const Product& product) {
+  // Adds A_m to the block. For a vector of queries from i on, formula(i) is a function that takes
+  // a member and the place of its weights, and gives A_m.
+  template <class Formula>
+  BK_INLINE void add_to_block(int64_t m, Run run, const Formula& formula) {
     for (int i = run.begin / kLanes * kLanes; i < run.end; i += kLanes) {
-      const Vec inverse = load(totals.inverse + m * kTile + i);
-      const Vec centre = load(centres + m * kTile + i);
+      const auto derivative = formula(i);
       float* rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
         const bool in_run = run.begin <= i + lane && i + lane < run.end;
@@ -61,10 +60,8 @@ struct GradientTile {
       }
       for (int64_t first = 0; first < block.size; first += kLanes) {
         Vec square[kLanes];
-        BK_UNROLL for (int l = 0; l < kLanes; ++l) {
-          const int64_t at = int64_t{block.keys[first + l]} * kTile + i;
-          square[l] = (product(first + l, at, i) - centre * load(tile.weights + at)) * inverse;
-        }
+        BK_UNROLL for (int l = 0; l < kLanes; ++l)
+          square[l] = derivative(first + l, int64_t{block.keys[first + l]} * kTile + i);
         transpose(square);
         BK_UNROLL for (int lane = 0; lane < kLanes; ++lane)
           store(rows[lane] + first, load(rows[lane] + first) + square[lane]);
@@ -82,15 +79,15 @@ struct GradientTile {
   }
 
  private:
-  void add_direct(int64_t m, int i, const float* grad_out, bool in_block) {
+  BK_NOINLINE void add_direct(int64_t m, int i, const float* grad_out, bool in_block) {
     const int64_t width = head.width;
     const float* softmax = direct.softmax;
     double sum = 0;
     for (int64_t j = 0; j < tile.limit; ++j) {
       const float factor = tile.dropout_factor(j, i);
-      slopes_[j] = factor * dot(grad_out, head.values + j * width, width);
+      slopes_[j] = factor * dot(grad_out, head.values + j * head.pitch, width);
       sum += softmax[j] * slopes_[j];
-      add_scaled(grad_values + j * width, softmax[j] * factor, grad_out, width);
+      add_scaled(grad_values + j * head.pitch, softmax[j] * factor, grad_out, width);
     }
     const float centre = sum;
     for (int64_t j = 0; j < tile.limit; ++j) {
@@ -103,8 +100,7 @@ struct GradientTile {
     for (int64_t l = 0; in_block && l < block.size; ++l) {
       const int64_t j = block.keys[l];
       if (j >= tile.limit) continue;
-      const float log_weight = std::min(tile.scores[j * kTile + i] - direct.log_total, p.log_cap);
-      block.derivatives(m, tile.tokens[i])[l] += std::exp(log_weight) * slopes_[j];
+      block.derivatives(m, tile.tokens[i])[l] += direct.unbiased(j) * slopes_[j];
     }
   }
 

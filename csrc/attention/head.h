@@ -6,6 +6,27 @@
 
 namespace bk::BK_ISA {
 
+inline bool is_query(const Problem& p, int64_t b, int64_t token) {
+  return !p.query_mask || p.query_mask.as<uint8_t>()[p.query_mask.at(b, token)];
+}
+
+// The mask between two tokens.
+inline float additive_mask(const Problem& p, int64_t b, int64_t h, int64_t query, int64_t key) {
+  const int64_t at = p.mask.at(b, h, query, key);
+  switch (p.mask.dtype) {
+    case Dtype::boolean: return p.mask.as<uint8_t>()[at] ? 0.f : -kInf;
+    case Dtype::bf16: return from_bf16(p.mask.as<uint16_t>()[at]);
+    case Dtype::f16: return from_f16(p.mask.as<uint16_t>()[at]);
+    default: return p.mask.as<float>()[at];
+  }
+}
+
+// Rows of keys are never a multiple of 256 bytes apart, or a column would fall in few cache sets.
+inline int64_t key_pitch(const Problem& p) {
+  const int64_t width = round_up(p.d, kLanes);
+  return width % 64 ? width : width + 16;
+}
+
 // A "key" is an index into the tokens that some query attends to; padding is left out, so it
 // costs nothing and may hold NaN. Key `count` is a dummy of zeros, for every slot without a key.
 struct Head {
@@ -14,36 +35,40 @@ struct Head {
 
   const Problem& p;
   const int64_t width;   // d, rounded up to whole vectors
+  const int64_t pitch;   // between the rows of keys
   const int64_t radius;  // R, less the offsets that n tokens cannot reach
   const int64_t band;    // 2 radius + 1
   const bool mask_is_per_key;
 
   int64_t b = -1, h = -1, count = 0;
   Buffer<int32_t> token_of, key_of;
-  Buffer<float> keys, values;  // [key][width]
+  Buffer<float> keys, values;  // [key][pitch]
+  float longest_key = 0;       // squared; NaN if any is
   Buffer<float> key_mask;      // [key], additive
   bool has_key_mask = false;
-  Buffer<float> bias, extra;  // [band]: the bias, and expm1 of it
+  Buffer<float> bias, factor, extra;  // [band]: the bias, and exp and expm1 of it
   bool bias_overflows = false;
 
   explicit Head(const Problem& problem)
       : p(problem),
         width(round_up(p.d, kLanes)),
+        pitch(key_pitch(p)),
         radius(std::min(p.radius, p.n - 1)),
         band(2 * radius + 1),
         mask_is_per_key(p.mask.stride[2] == 0),
         token_of(p.n),
         key_of(p.n),
-        keys((p.n + 1) * width),
-        values((p.n + 1) * width),
+        keys((p.n + 1) * pitch),
+        values((p.n + 1) * pitch),
         key_mask(p.n),
         bias(band),
+        factor(band),
         extra(band),
         slots_(p.passes * p.n),
         key_in_slot_(p.passes * (p.n + band)) {}
 
   // Selects head `index` of the B * H.
-  void select(int64_t index) {
+  BK_NOINLINE void select(int64_t index) {
     if (index == b * p.heads + h) return;
     b = index / p.heads;
     h = index % p.heads;
@@ -52,13 +77,16 @@ struct Head {
       const int64_t ahead = token_of[std::min(j + kRowsAhead, count - 1)];
       prefetch(p.key, p.key.at(b, h, ahead));
       prefetch(p.value, p.value.at(b, h, ahead));
-      read(p.key, p.key.at(b, h, token_of[j]), 3, keys + j * width);
-      read(p.value, p.value.at(b, h, token_of[j]), 3, values + j * width);
+      read(p.key, p.key.at(b, h, token_of[j]), 3, keys + j * pitch);
+      read(p.value, p.value.at(b, h, token_of[j]), 3, values + j * pitch);
     }
-    fill(values + count * width, width);
+    fill(values + count * pitch, width);
+    find_longest_key();
     invert_positions();
     read_bias();
   }
+
+  Matrix by_key(float* rows) const { return {rows, pitch}; }
 
   int32_t slot(int64_t m, int64_t token) const { return slots_[m * p.n + token]; }
 
@@ -67,33 +95,22 @@ struct Head {
     return key_in_slot_ + m * (p.n + band) + slot(m, token);
   }
 
-  bool is_query(int64_t token) const {
-    return !p.query_mask || p.query_mask.as<uint8_t>()[p.query_mask.at(b, token)];
-  }
-
-  // The additive mask between two tokens.
-  float mask(int64_t query, int64_t key) const {
-    const int64_t at = p.mask.at(b, h, query, key);
-    switch (p.mask.dtype) {
-      case Dtype::boolean: return p.mask.as<uint8_t>()[at] ? 0.f : -kInf;
-      case Dtype::bf16: return from_bf16(p.mask.as<uint16_t>()[at]);
-      case Dtype::f16: return from_f16(p.mask.as<uint16_t>()[at]);
-      default: return p.mask.as<float>()[at];
-    }
-  }
+  float mask(int64_t query, int64_t key) const { return additive_mask(p, b, h, query, key); }
 
   // Reads the d numbers along `axis` into a row of `width`.
-  void read(const View& view, int64_t offset, int axis, float* row) const {
-    if (width > p.d) store(row + width - kLanes, Vec{});
-    load_row(view, offset, view.stride[axis], p.d, row);
+  BK_INLINE void read(const View& view, int64_t offset, int axis, float* row,
+                      float scale = 1) const {
+    if (is_plain(view, axis)) scale_row(row, scale, view.as<float>() + offset, width);
+    else convert_from(view, offset, axis, row, scale);
   }
 
-  void write(const View& view, int64_t offset, int axis, const float* row) const {
-    store_row(view, offset, view.stride[axis], p.d, row);
+  BK_INLINE void write(const View& view, int64_t offset, int axis, const float* row) const {
+    if (is_plain(view, axis)) scale_row(view.as<float>() + offset, 1, row, width);
+    else convert_to(view, offset, axis, row);
   }
 
   void write_zeros(const View& view, int64_t offset, int axis) const {
-    write(view, offset, axis, values + count * width);
+    write(view, offset, axis, values + count * pitch);
   }
 
   // Starts fetching d numbers. Inlined, since GCC drops a call that only prefetches.
@@ -106,6 +123,21 @@ struct Head {
  private:
   // Up to this bias, a weight that underflowed without it is negligible with it too.
   static constexpr float kLargestSplitBias = 30;
+
+  bool is_plain(const View& view, int axis) const {
+    return view.dtype == Dtype::f32 && view.stride[axis] == 1 && width == p.d;
+  }
+
+  BK_NOINLINE void convert_from(const View& view, int64_t offset, int axis, float* row,
+                                float scale) const {
+    if (width > p.d) store(row + width - kLanes, Vec{});
+    load_row(view, offset, view.stride[axis], p.d, row);
+    if (scale != 1) scale_row(row, scale, row, width);
+  }
+
+  BK_NOINLINE void convert_to(const View& view, int64_t offset, int axis, const float* row) const {
+    store_row(view, offset, view.stride[axis], p.d, row);
+  }
 
   bool is_attended(int64_t token) const {
     const int64_t first = mask_is_per_key ? p.n - 1 : p.causal ? token : 0;
@@ -127,6 +159,13 @@ struct Head {
     }
   }
 
+  void find_longest_key() {
+    uint32_t highest = 0;  // as bits, among which NaN is above every length
+    for (const float* key = keys; key < keys + count * pitch; key += pitch)
+      highest = std::max(highest, bit_cast<uint32_t>(dot(key, key, width)));
+    longest_key = bit_cast<float>(highest);
+  }
+
   void invert_positions() {
     for (int64_t m = 0; m < p.passes; ++m) {
       const int64_t* positions = p.positions.as<int64_t>() + p.positions.at(m, b);
@@ -146,6 +185,7 @@ struct Head {
     for (int64_t r = 0; r < band; ++r) {
       bias[r] = p.bias.as<float>()[p.bias.at(h, p.radius - radius + r)];
       bias_overflows |= !(bias[r] <= kLargestSplitBias);
+      factor[r] = std::exp(std::min(kLargestSplitBias, bias[r]));
       extra[r] = std::expm1(std::min(kLargestSplitBias, bias[r]));
     }
   }

@@ -1,7 +1,12 @@
 // The backward pass when only the mean has a gradient. Every pass then has the same g, so one
-// product gives each g . v_j, the bands are scalar work, and no pass's output is needed.
+// product gives each T_ij = kept_ij g . v_j, and no pass's output is needed. Without the bias,
+//
+//   the sum over passes of A_m = alpha (T - gamma e),
+//
+// where alpha is the sum of 1 / Z_m, and gamma is the mean of g . o_m under those weights.
 #pragma once
 
+#include "bands.h"
 #include "gradient_tile.h"
 
 namespace bk::BK_ISA {
@@ -9,112 +14,122 @@ namespace bk::BK_ISA {
 class MeanGradient {
  public:
   explicit MeanGradient(GradientTile& shared)
-      : s_(shared), p_(shared.p), head_(shared.head), tile_(shared.tile),
-        grad_out_(kTile * head_.width), products_((p_.n + 1) * kTile), mix_((p_.n + 1) * kTile),
-        written_(p_.n + 1) {
-    fill(mix_, (p_.n + 1) * kTile);
-  }
+      : s_(shared), p_(shared.p), head_(shared.head), tile_(shared.tile), bands_(tile_),
+        grad_out_(kTile * head_.width), pairs_(bands_.size) {}
 
-  void compute() {
+  // Leaves the part of `grad_scores` that has no bias.
+  void start() {
     find_products();
+    bands_.compute();
     s_.totals.start();
-    for (int64_t m = 0; m < p_.passes; ++m)
-      for (int i = 0; i < kTile; i += kGroup) find_totals(m, i);
-    add_shared();
-    for (int64_t m = 0; m < p_.passes; ++m)
-      for (int i = 0; i < tile_.size; i += kGroup) add_band(m, i);
-    gemm(tile_.limit, head_.width, tile_.size, {mix_, kTile, 1}, grad_out_, s_.grad_values, true);
+    bands_.gather(s_.grad_scores, pairs_);
+    for (int i = 0; i < kTile; i += kLanes) find_centres(i);
+    replace_products();
   }
 
-  void finish(Run run) {
+  void add_run(Run run) {
     for (int64_t m = 0; run.in_block && m < p_.passes; ++m)
-      s_.add_to_block(m, run, [&](int64_t, int64_t at, int) { return load(products_ + at); });
+      s_.add_to_block(m, run, [&](int i) {
+        const Vec inverse = load(s_.totals.inverse + m * kTile + i), share = share_of(m, i);
+        const Vec slope = inverse * (load(gamma_ + i) - load(s_.centres + m * kTile + i));
+        const float *grad_scores = s_.grad_scores, *weights = tile_.weights;
+        return [=](int64_t, int64_t at) {
+          return share * load(grad_scores + at) + slope * load(weights + at);
+        };
+      });
     s_.add_direct_rows(run, [&](int64_t, int i) { return grad_out_ + i * head_.width; });
   }
 
+  // Adds the bands. The tile's kept weights become the passes' normalised ones, over alpha.
+  void finish() {
+    find_band_slopes();
+    bands_.scatter(pairs_, s_.grad_scores);
+    bands_.scatter(bands_.kept, tile_.kept);
+    const int64_t width = head_.width;
+    for (int i = 0; i < tile_.size; ++i)
+      scale_row(grad_out_ + i * width, alpha_[i], grad_out_ + i * width, width);
+    tile_.sum_over_queries(tile_.kept, grad_out_, s_.grad_values);
+  }
+
  private:
-  static constexpr int kGroup = 4;  // queries at a time, so that their latencies overlap
+  // Finishes a block of g . v: stores T, and adds it to the sums.
+  struct Weigh {
+    const float* kept;
+    float *products, *sums;
+
+    template <int Rows, int Vectors>
+    BK_INLINE void operator()(Vec (&x)[Rows][Vectors], int64_t key, int64_t i) const {
+      BK_UNROLL for (int v = 0; v < Vectors; ++v) {
+        Vec column[Rows];
+        BK_UNROLL for (int r = 0; r < Rows; ++r) {
+          const int64_t at = (key + r) * kTile + i + v * kLanes;
+          store(products + at, column[r] = x[r][v] * load(kept + at));
+        }
+        store(sums + i + v * kLanes, load(sums + i + v * kLanes) + pairwise_sum<Rows>(column));
+      }
+    }
+  };
 
   void find_products() {
-    for (int i = 0; i < kTile; ++i) {
-      float* row = grad_out_ + i * head_.width;
-      s_.read_upstream(0, i, row);
-      scale_row(row, 1.f / p_.passes, row, head_.width);
-    }
+    for (int i = 0; i < kTile; ++i)
+      s_.read_upstream(0, i, grad_out_ + i * head_.width, 1.f / p_.passes);
     const int64_t limit = tile_.limit;
-    if (written_ > limit) fill(products_ + limit * kTile, (written_ - limit) * kTile);
-    written_ = limit;
-    tile_.multiply(head_.values, limit, grad_out_, products_);
-    float* products = products_;
-    const float* kept = tile_.kept;
-    Vec sum[kTileVectors] = {};
-    for (int64_t j = 0; j < limit; ++j)
-      BK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const int64_t at = j * kTile + v * kLanes;
-        const Vec product = load(products + at) * load(kept + at);
-        store(products + at, product);
-        sum[v] += product;
-      }
-    BK_UNROLL for (int v = 0; v < kTileVectors; ++v) store(product_sums_ + v * kLanes, sum[v]);
+    fill(product_sums_, kTile);
+    fill(s_.grad_scores + limit * kTile, (head_.count + 1 - limit) * kTile);
+    tile_.multiply(head_.values, limit, grad_out_,
+                   Weigh{tile_.kept, s_.grad_scores, product_sums_});
   }
 
-  BK_NOINLINE void find_totals(int64_t m, int i) {
-    const float *weights = tile_.weights + i, *products = products_ + i, *extra = head_.extra;
-    const int32_t* near[kGroup];
-    float total[kGroup] = {}, product[kGroup] = {};
-    BK_UNROLL for (int g = 0; g < kGroup; ++g) near[g] = head_.near(m, tile_.tokens[i + g]);
-    for (int64_t r = 0; r < head_.band; ++r)
-      BK_UNROLL for (int g = 0; g < kGroup; ++g) {
-        const int64_t at = int64_t{near[g][r]} * kTile + g;
-        total[g] += extra[r] * weights[at];
-        product[g] += extra[r] * products[at];
-      }
-    BK_UNROLL for (int g = 0; g < kGroup; ++g) {
-      const float inverse = s_.totals.set(m, i + g, tile_.total[i + g] + total[g]);
-      s_.centres[m * kTile + i + g] = (product_sums_[i + g] + product[g]) * inverse;
+  void find_centres(int i) {
+    Vec alpha{}, beta{};
+    for (int64_t m = 0; m < p_.passes; ++m) {
+      s_.totals.set(m, i, load(tile_.total + i) + bands_.weighted_sum(bands_.weights, m, i));
+      const Vec inverse = load(s_.totals.inverse + m * kTile + i);
+      const Vec centre = (load(product_sums_ + i) + bands_.weighted_sum(pairs_, m, i)) * inverse;
+      store(s_.centres + m * kTile + i, centre);
+      alpha += inverse;
+      beta += inverse * centre;
     }
+    store(alpha_ + i, alpha);
+    store(over_alpha_ + i, alpha > 0 ? 1 / alpha : Vec{});
+    store(gamma_ + i, beta * load(over_alpha_ + i));
   }
 
-  // The part of every pass that has no bias.
-  void add_shared() {
-    Vec inverse[kTileVectors] = {}, centre[kTileVectors] = {};
-    for (int64_t m = 0; m < p_.passes; ++m)
-      BK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const int64_t at = m * kTile + v * kLanes;
-        inverse[v] += load(s_.totals.inverse + at);
-        centre[v] += load(s_.totals.inverse + at) * load(s_.centres + at);
-      }
-    const float *weights = tile_.weights, *kept = tile_.kept, *products = products_;
-    float *grad_scores = s_.grad_scores, *mix = mix_;
-    for (int64_t j = 0; j < tile_.limit; ++j)
-      BK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const int64_t at = j * kTile + v * kLanes;
-        store(grad_scores + at, inverse[v] * load(products + at) - centre[v] * load(weights + at));
-        store(mix + at, inverse[v] * load(kept + at));
-      }
+  // Pass m's share of alpha, for a vector of queries from i on.
+  BK_INLINE Vec share_of(int64_t m, int i) const {
+    return load(s_.totals.inverse + m * kTile + i) * load(over_alpha_ + i);
   }
 
-  BK_NOINLINE void add_band(int64_t m, int i) {
-    const float *weights = tile_.weights + i, *kept = tile_.kept + i, *products = products_ + i;
-    float *grad_scores = s_.grad_scores + i, *mix = mix_ + i;
-    const int32_t* near[kGroup];
-    float inverse[kGroup], centre[kGroup];
-    BK_UNROLL for (int g = 0; g < kGroup; ++g) {
-      near[g] = head_.near(m, tile_.tokens[i + g]);
-      inverse[g] = s_.totals.inverse[m * kTile + i + g];
-      centre[g] = s_.centres[m * kTile + i + g];
+  BK_NOINLINE void replace_products() {
+    Vec alpha[kTileVectors], gamma[kTileVectors];
+    BK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      alpha[v] = load(alpha_ + v * kLanes);
+      gamma[v] = load(gamma_ + v * kLanes);
     }
+    const float* weights = tile_.weights;
+    float* x = s_.grad_scores;
+    for (int64_t at = 0, end = tile_.limit * kTile; at < end;)
+      BK_UNROLL for (int v = 0; v < kTileVectors; ++v, at += kLanes)
+        store(x + at, alpha[v] * (load(x + at) - gamma[v] * load(weights + at)));
+  }
+
+  // Replaces each near pair's T by w A, and its kept weight by w times the pass's share of it.
+  BK_NOINLINE void find_band_slopes() {
+    const float* weights = bands_.weights;
+    float *pairs = pairs_, *kept = bands_.kept;
     for (int64_t r = 0; r < head_.band; ++r) {
       const float w = head_.extra[r];
-      float sum = s_.grad_factor[r];
-      BK_UNROLL for (int g = 0; g < kGroup; ++g) {
-        const int64_t at = int64_t{near[g][r]} * kTile + g;
-        const float derivative = (products[at] - centre[g] * weights[at]) * inverse[g];
-        sum += derivative;
-        grad_scores[at] += w * derivative;
-        mix[at] += w * inverse[g] * kept[at];
-      }
-      s_.grad_factor[r] = sum;
+      Vec sum{};
+      for (int64_t m = 0; m < p_.passes; ++m)
+        BK_UNROLL for (int i = 0; i < kTile; i += kLanes) {
+          const int64_t at = bands_.at(m, r) + i, row = m * kTile + i;
+          const Vec derivative = load(s_.totals.inverse + row) *
+                                 (load(pairs + at) - load(s_.centres + row) * load(weights + at));
+          sum += derivative;
+          store(pairs + at, w * derivative);
+          store(kept + at, w * share_of(m, i) * load(kept + at));
+        }
+      s_.grad_factor[r] = reduce_sum(sum);
     }
   }
 
@@ -122,11 +137,10 @@ class MeanGradient {
   const Problem& p_;
   const Head& head_;
   const Tile& tile_;
+  Bands bands_;
   Buffer<float> grad_out_;  // [query][width]: g
-  Buffer<float> products_;  // [key][query]: kept_ij g . v_j
-  Buffer<float> mix_;       // [key][query]: the passes' normalised weights, summed
-  float product_sums_[kTile];
-  int64_t written_;  // products of keys from here on are already zero
+  Buffer<float> pairs_;     // [pass][offset][query]: T
+  float product_sums_[kTile], alpha_[kTile], over_alpha_[kTile], gamma_[kTile];
 };
 
 }  // namespace bk::BK_ISA

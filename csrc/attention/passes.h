@@ -6,52 +6,9 @@
 #pragma once
 
 #include "direct.h"
+#include "totals.h"
 
 namespace bk::BK_ISA {
-
-// How each (pass, query) row of a tile is normalised.
-class Totals {
- public:
-  Buffer<float> inverse;  // [pass][query]: 1 / total, or 0 if the row is empty, unused or direct
-
-  explicit Totals(const Tile& tile)
-      : inverse(tile.p.passes * kTile), tile_(tile), direct_(tile.p.passes * kTile) {}
-
-  // Call this after the tile is computed, and then `set` once for each row.
-  void start() {
-    // A negative bias can cancel most of the total, and the rounding error grows by that ratio.
-    const float least_share = tile_.p.query.dtype == Dtype::f32 ? 1.f / 2 : 1.f / 64;
-    // Beside a score this large (a mask of the lowest float) the definition rounds the bias away.
-    constexpr float kAbsorbs = 1 << 24;
-    for (int i = 0; i < kTile; ++i) {
-      const bool may_split =
-          is_live(i) && !tile_.head.bias_overflows && std::abs(tile_.top[i]) < kAbsorbs;
-      least_[i] = may_split ? least_share * tile_.total[i] : NAN;
-    }
-    direct_count_ = 0;
-  }
-
-  BK_INLINE float set(int64_t m, int i, float total) {
-    if (__builtin_expect(total >= least_[i], true)) return inverse[m * kTile + i] = 1 / total;
-    if (is_live(i)) direct_[direct_count_++] = m * kTile + i;
-    return inverse[m * kTile + i] = 0;
-  }
-
-  // Calls visit(m, i) for each row that needs the direct formula.
-  template <class Visit>
-  void for_direct_rows(const Visit& visit) const {
-    for (int64_t row = 0; row < direct_count_; ++row)
-      visit(direct_[row] / kTile, direct_[row] % kTile);
-  }
-
- private:
-  bool is_live(int i) const { return i < tile_.size && tile_.total[i] != 0; }
-
-  const Tile& tile_;
-  float least_[kTile];  // the smallest total at which a query may use the split
-  Buffer<int64_t> direct_;
-  int64_t direct_count_ = 0;
-};
 
 class Passes {
  public:
@@ -65,8 +22,8 @@ class Passes {
 
   float* row(int64_t m, int i) const { return outputs_ + (m * kTile + i) * head_.width; }
 
-  void compute() {
-    gemm(kTile, head_.width, tile_.limit, {tile_.kept, 1, kTile}, head_.values, shared_);
+  BK_NOINLINE void compute() {
+    tile_.sum_over_keys(tile_.kept, head_.values, shared_);
     totals_.start();
     if (tile_.p.dropout_threshold) add_bands<true>(0);
     else add_bands<false>(0);
@@ -113,7 +70,7 @@ class Passes {
 
   template <bool Dropout, int Vectors>
   BK_INLINE void add_band(int64_t m, int i, int64_t col) {
-    const int64_t width = head_.width, band = head_.band;
+    const int64_t width = head_.width, pitch = head_.pitch, band = head_.band;
     const float *values = opaque(head_.values + col), *extra = head_.extra;
     const float *weights = opaque(tile_.weights + i), *kept = opaque(tile_.kept + i);
     const int32_t* near[kGroup];
@@ -123,7 +80,7 @@ class Passes {
       const Vec w = broadcast(extra + r);
       BK_UNROLL for (int g = 0; g < kGroup; ++g) {
         const int64_t j = near[g][r];
-        const float* value = opaque(values + j * width);
+        const float* value = opaque(values + j * pitch);
         const Vec factor = w * broadcast(kept + j * kTile + g);
         total[g] += Dropout ? w * broadcast(weights + j * kTile + g) : factor;
         BK_UNROLL for (int v = 0; v < Vectors; ++v) sum[g][v] += factor * load(value + v * kLanes);

@@ -1,13 +1,11 @@
 // The position-free attention weights of a tile of queries, which all k passes share.
 #pragma once
 
-#include "common/philox.h"
-#include "head.h"
+#include "bf16_scores.h"
+#include "dropout.h"
+#include "softmax.h"
 
 namespace bk::BK_ISA {
-
-constexpr int kTileVectors = kLanes == 4 ? 4 : 2;
-constexpr int kTile = kTileVectors * kLanes;
 
 // Matrices are [key][query], so that softmax needs no sums across lanes. Whole rows are kept,
 // since a pass's near keys can be anywhere; that is still linear in n.
@@ -19,10 +17,10 @@ struct Tile {
   int64_t limit = 0;  // keys from here on are masked for every query, and their weights are zero
   int32_t tokens[kTile];
   Buffer<float> queries;  // [query][width], scaled
-  Buffer<float> scores;   // with the mask, without the bias
-  Buffer<float> weights;  // exp(score - top)
+  Buffer<float> scores;   // with the mask, without the bias. Call find_scores() first
+  Buffer<float> weights;  // exp(score), times a factor for each query that keeps them in range
   float* kept;            // the weights after dropout, where a dropped one is -0
-  float top[kTile], total[kTile];
+  float total[kTile];
 
   explicit Tile(const Head& owner)
       : head(owner),
@@ -32,30 +30,57 @@ struct Tile {
         weights((p.dropout_threshold ? 2 : 1) * (p.n + 1) * kTile),
         kept(weights + (p.dropout_threshold ? (p.n + 1) * kTile : 0)),
         columns_(head.width * kTile),
+        bf16_scores_(head),
         written_(p.n + 1) {}
 
   // Computes the tile for up to kTile of the `remaining` query tokens.
-  void compute(const int32_t* query_tokens, int64_t remaining) {
+  BK_NOINLINE void compute(const int32_t* query_tokens, int64_t remaining) {
     size = std::min<int64_t>(remaining, kTile);
     for (int i = 0; i < kTile; ++i) {
       tokens[i] = query_tokens[std::min(i, size - 1)];
-      float* row = queries + i * head.width;
-      head.read(p.query, p.query.at(head.b, head.h, tokens[i]), 3, row);
-      scale_row(row, p.scale, row, head.width);
+      head.read(p.query, p.query.at(head.b, head.h, tokens[i]), 3, queries + i * head.width,
+                p.scale);
     }
     find_limit();
-    multiply(head.keys, limit, queries, scores);
-    if (head.has_key_mask) add_key_mask();
-    if (!head.mask_is_per_key) add_pair_mask();
-    if (p.causal) hide_future();
-    exponentiate();
-    if (p.dropout_threshold) drop();
+    has_scores_ = false;
+    if (!weigh_unshifted()) {
+      find_scores();
+      weigh_shifted(scores, limit, weights, top_, total);
+    }
+    if (p.dropout_threshold) drop(head, tokens, limit, weights, kept);
   }
 
-  // out[j][i] = left[j] . right[i], for `count` rows on the left and kTile on the right.
-  void multiply(const float* left, int64_t count, const float* right, float* out) const {
+  BK_NOINLINE void find_scores() {
+    if (std::exchange(has_scores_, true)) return;
+    multiply(head.keys, limit, queries, Store{{scores, kTile}});
+    if (head.has_key_mask) add_key_mask();
+    if (!head.mask_is_per_key) add_pair_mask();
+    hide_future(scores, 0, limit, -kInf);
+  }
+
+  // Finds left[j] . right[i], for `count` rows like the keys and kTile rows like the queries.
+  template <class Finish>
+  void multiply(const float* left, int64_t count, const float* right, const Finish& finish) const {
     transpose(right, head.width, kTile, head.width, columns_, kTile);
-    gemm(count, kTile, p.d, {left, head.width, 1}, columns_, out);
+    multiply_columns(left, 0, count, finish);
+  }
+
+  // out[i] = the sum over keys j of matrix[j][i] by_key[j]
+  void sum_over_keys(const float* matrix, float* by_key, float* out) const {
+    gemm(kTile, head.width, limit, {matrix, 1, kTile}, head.by_key(by_key), {out, head.width});
+  }
+
+  // by_key[j] += the sum over queries i of matrix[j][i] by_query[i]
+  void sum_over_queries(const float* matrix, float* by_query, float* by_key) const {
+    gemm(limit, head.width, size, {matrix, kTile, 1}, {by_query, head.width}, head.by_key(by_key),
+         true);
+  }
+
+  // Whether query i's bias may be applied to its weights, rather than to its scores.
+  bool weights_suffice(int i) const {
+    // Beside a score this large (a mask of the lowest float) the definition rounds the bias away.
+    constexpr float kAbsorbs = 1 << 24;
+    return !head.bias_overflows && std::abs(top_[i]) < kAbsorbs;
   }
 
   float dropout_factor(int64_t key, int i) const {
@@ -63,9 +88,19 @@ struct Tile {
   }
 
  private:
+  template <class Finish>
+  void multiply_columns(const float* left, int64_t begin, int64_t end, Finish finish) const {
+    for (int i = 0; i < kTile; i += 2 * kLanes)
+      gemm_strip<2>(begin, end, i, {left, head.pitch, 1}, {columns_, kTile}, p.d, finish);
+  }
+
   void find_limit() {
-    limit = head.count;
-    if (p.causal) limit = keys_up_to(*std::max_element(tokens, tokens + size));
+    limit = shown_to_all_ = head.count;
+    if (p.causal) {
+      const auto [first, last] = std::minmax_element(tokens, tokens + size);
+      shown_to_all_ = keys_up_to(*first);
+      limit = keys_up_to(*last);
+    }
     if (written_ > limit) {
       fill(weights + limit * kTile, (written_ - limit) * kTile);
       fill(kept + limit * kTile, (written_ - limit) * kTile);
@@ -76,6 +111,28 @@ struct Tile {
   int64_t keys_up_to(int32_t token) const {
     const int32_t* first = head.token_of;
     return std::upper_bound(first, first + head.count, token) - first;
+  }
+
+  // Exponentiates each run of scores while it is in the nearest cache. Returns false, with nothing
+  // done, if a score could be too large.
+  bool weigh_unshifted() {
+    if (head.has_key_mask || !head.mask_is_per_key || head.bias_overflows) return false;
+    transpose(queries, head.width, kTile, head.width, columns_, kTile);
+    if (!to_bounded_exponents(columns_, p.d, head.longest_key)) return false;
+    if (bf16_scores_) bf16_scores_.pack(tokens);
+    fill(top_, kTile);
+    fill(total, kTile);
+    for (int64_t start = 0; start < limit; start += kRun) {
+      const int64_t end = std::min(start + kRun, limit);
+      if (bf16_scores_) bf16_scores_.multiply(start, end, p.scale * kLog2e, weights);
+      else multiply_columns(head.keys, start, end, Store{{weights, kTile}});
+      weigh_bounded(weights + start * kTile, end - start, end > shown_to_all_ ? nullptr : total);
+      if (end <= shown_to_all_) continue;
+      hide_future(weights, start, end, 0);
+      add_totals(weights + start * kTile, end - start, total);
+    }
+    bring_into_range(weights, limit, total);
+    return true;
   }
 
   void add_key_mask() {
@@ -90,78 +147,20 @@ struct Tile {
         scores[j * kTile + i] += head.mask(tokens[i], head.token_of[j]);
   }
 
-  void hide_future() {
-    for (int64_t j = keys_up_to(*std::min_element(tokens, tokens + size)); j < limit; ++j)
+  void hide_future(float* matrix, int64_t begin, int64_t end, float hidden) {
+    for (int64_t j = std::max(begin, shown_to_all_); j < end; ++j)
       for (int i = 0; i < kTile; i += kLanes) {
-        float* s = scores + j * kTile + i;
-        store(s, load(tokens + i) < head.token_of[j] ? splat(-kInf) : load(s));
+        float* x = matrix + j * kTile + i;
+        store(x, load(tokens + i) < head.token_of[j] ? splat(hidden) : load(x));
       }
   }
 
-  // Four vectors at a time, which may be two keys: the row after the last is masked.
-  BK_NOINLINE void exponentiate() {
-    constexpr int kStep = 4;
-    constexpr int64_t kRun = 64 * kTile;  // short partial sums keep the rounding error down
-    const float* s = scores;
-    float* e = weights;
-    const int64_t end = limit * kTile;
-    fill(scores + end, kTile, -kInf);
-
-    Vec tops[kStep], shift[kTileVectors], sum[kTileVectors] = {};
-    BK_UNROLL for (int v = 0; v < kStep; ++v) tops[v] = splat(-kInf);
-    for (int64_t at = 0; at < end; at += kStep * kLanes)
-      BK_UNROLL for (int v = 0; v < kStep; ++v) tops[v] = max(load(s + at + v * kLanes), tops[v]);
-    BK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      const Vec highest = max(tops[v], tops[(v + kTileVectors) % kStep]);
-      shift[v] = highest == -kInf ? Vec{} : highest;
-      store(top + v * kLanes, shift[v]);
-    }
-
-    for (int64_t start = 0; start < end; start += kRun) {
-      Vec part[kTileVectors] = {};
-      for (int64_t at = start; at < std::min(start + kRun, end); at += kStep * kLanes) {
-        Vec x[kStep];
-        BK_UNROLL for (int v = 0; v < kStep; ++v)
-          x[v] = load(s + at + v * kLanes) - shift[v % kTileVectors];
-        exp_in_place(x);
-        BK_UNROLL for (int v = 0; v < kStep; ++v) {
-          store(e + at + v * kLanes, x[v]);
-          part[v % kTileVectors] += x[v];
-        }
-      }
-      BK_UNROLL for (int v = 0; v < kTileVectors; ++v) sum[v] += part[v];
-    }
-    fill(e + end, kTile);
-    BK_UNROLL for (int v = 0; v < kTileVectors; ++v) store(total + v * kLanes, sum[v]);
-  }
-
-  // Tokens (i, j) take half-word j % 8, low half first, of the counter (i, j / 8, h, b).
-  void drop() {
-    const int32_t threshold = p.dropout_threshold;
-    const Vec scale = splat(p.dropout_scale);
-    for (int64_t j = 0; j < limit;) {
-      const int32_t group = head.token_of[j] / 8;
-      UVec words[kTileVectors][4];
-      BK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        words[v][0] = bit_cast<UVec>(load(tokens + v * kLanes));
-        words[v][1] = UVec{} + static_cast<uint32_t>(group);
-        words[v][2] = UVec{} + static_cast<uint32_t>(head.h);
-        words[v][3] = UVec{} + static_cast<uint32_t>(head.b);
-      }
-      philox(words, p.dropout_key[0], p.dropout_key[1]);
-      for (; j < limit && head.token_of[j] / 8 == group; ++j) {
-        const int half = head.token_of[j] & 7;
-        BK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          const IVec bits = bit_cast<IVec>(words[v][half / 2] >> (half % 2 * 16) & 0xffffu);
-          const int64_t at = j * kTile + v * kLanes;
-          store(kept + at, bits < threshold ? splat(-0.f) : load(weights + at) * scale);
-        }
-      }
-    }
-  }
-
-  Buffer<float> columns_;  // [width][query]
-  int64_t written_;        // weights of keys from here on are already zero
+  Buffer<float> columns_;     // [width][query]
+  Bf16Scores bf16_scores_;
+  int64_t written_;           // weights of keys from here on are already zero
+  int64_t shown_to_all_ = 0;  // causality hides no key before this one
+  bool has_scores_ = false;
+  float top_[kTile];  // what was subtracted from each query's scores
 };
 
 }  // namespace bk::BK_ISA

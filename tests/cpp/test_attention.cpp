@@ -1,8 +1,10 @@
 // Runs every instruction set on exactly sized arrays, so that sanitizers see any stray access.
 // Values are compared with the definition in double, and gradients with its finite differences.
+// With a 16-lane baseline, bf16 inputs take the AVX512-BF16 path, with its instruction emulated.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <cstring>
 #include <numeric>
 #include <random>
 
@@ -27,20 +29,41 @@ Floats normal(int64_t size, float deviation = 1) {
   return values;
 }
 
+// Cuts the numbers down to bf16, and returns their bits.
+std::vector<uint16_t> truncate(Floats& values) {
+  std::vector<uint16_t> halves(values.size());
+  for (size_t at = 0; at < values.size(); ++at) {
+    uint32_t bits;
+    std::memcpy(&bits, &values[at], 4);
+    halves[at] = bits >> 16;
+    bits &= 0xffff0000u;
+    std::memcpy(&values[at], &bits, 4);
+  }
+  return halves;
+}
+
 struct Example {
-  int64_t n = pick(1, 70), d = pick(1, 70), k = pick(1, 4), radius = pick(0, 9);
+  bool is_long;  // enough for the backward pass to share a head among threads
+  int64_t n = is_long ? 520 : pick(1, 70), d = is_long ? 1 : pick(1, 70);
+  int64_t k = is_long ? 1 : pick(1, 4), radius = pick(0, 9);
   int64_t size = kBatch * kHeads * n * d, band = 2 * radius + 1;
   int64_t mask_rows = pick(0, 1) ? n : 1, block = pick(0, 1) * pick(1, 40);
-  bool causal = pick(0, 1), masked = pick(0, 2), dropout = !pick(0, 3);
+  bool causal = is_long || pick(0, 1), masked = !is_long && pick(0, 2);
+  bool dropout = !is_long && !pick(0, 3), bf16 = pick(0, 1), some_queries = !is_long && pick(0, 1);
   Reduce reduce = static_cast<Reduce>(pick(0, 2));
   int64_t outputs = (reduce == Reduce::none ? k : 1) * size;
   // query, key, value, bias
   std::array<Floats, 4> inputs{normal(size), normal(size), normal(size), normal(kHeads * band, 3)};
   Floats grad_out = normal(outputs), grad_var = normal(size);
   std::vector<int64_t> positions, ranks;
-  std::vector<uint8_t> mask;
+  std::vector<uint8_t> mask, query_mask;
+  std::array<std::vector<uint16_t>, 3> halves;
 
-  Example() : positions(k * n), ranks(n), mask(kBatch * mask_rows * n) {
+  explicit Example(bool long_sequence)
+      : is_long(long_sequence), positions(k * n), ranks(n), mask(kBatch * mask_rows * n),
+        query_mask(kBatch * n) {
+    for (int input = 0; bf16 && input < 3; ++input) halves[input] = truncate(inputs[input]);
+    for (uint8_t& is_query : query_mask) is_query = !some_queries || pick(0, 2);
     for (auto row = positions.begin(); row != positions.end(); row += n) {
       std::iota(row, row + n, 0);
       std::shuffle(row, row + n, generator);
@@ -60,6 +83,10 @@ struct Example {
     bk::Problem p;
     p.batch = kBatch, p.heads = kHeads, p.n = n, p.d = d, p.passes = k, p.radius = radius;
     p.query = heads(inputs[0]), p.key = heads(inputs[1]), p.value = heads(inputs[2]);
+    bk::View* views[] = {&p.query, &p.key, &p.value};
+    for (int input = 0; bf16 && input < 3; ++input)
+      views[input]->data = halves[input].data(), views[input]->dtype = Dtype::bf16;
+    if (some_queries) p.query_mask = {query_mask.data(), Dtype::boolean, {n, 1}};
     p.bias = {inputs[3].data(), Dtype::f32, {band, 1}};
     p.positions = {positions.data(), Dtype::i64, {n, 0, 1}};
     if (block) p.ranks = {ranks.data(), Dtype::i64, {0, 1}};
@@ -74,6 +101,7 @@ struct Example {
   Doubles attend(const std::array<Doubles, 4>& x, int64_t m, int64_t row) const {
     const int64_t i = row % n, first = row - i, h = row / n % kHeads, b = row / n / kHeads;
     Doubles out(d);
+    if (!query_mask[b * n + i]) return out;
     double total = 0;
     for (int64_t j = 0; j < (causal ? i + 1 : n); ++j) {
       if (!mask[(b * mask_rows + i % mask_rows) * n + j]) continue;
@@ -153,7 +181,7 @@ int main() {
   constexpr int kExamples = 48;
   int failed = 0;
   for (int index = 0; index < kExamples; ++index) {
-    Example example;
+    Example example(index == 1);
     failed += !passes(example, index % 4);
   }
   std::printf("%d passed, %d failed\n", kExamples - failed, failed);

@@ -164,12 +164,14 @@ def test_autocast_casts_as_pytorchs_attention_does(target):
 @on("permuted_attention", reference=False)
 @pytest.mark.parametrize("reduce", ["mean", "mean_var"])
 @pytest.mark.parametrize(
-    "shape", [{"batch": 9, "n": 70}, {"batch": 1, "heads": 1, "n": 600}], ids=str
+    "shape",
+    [{"batch": 9, "n": 70}, {"batch": 1, "heads": 3, "n": 800}, {"n": 800, "block": 200}],
+    ids=str,
 )
 def test_bits_do_not_depend_on_the_thread_count(target, reduce, shape):
     if target.backend != "cpu":
         pytest.skip("a promise of the CPU kernel")
-    case = Case(**shape, mask="right", causal=True, dropout=0.1, block=32, reduce=reduce)
+    case = Case(**{"block": 32} | shape, mask="right", causal=True, dropout=0.1, reduce=reduce)
     results = []
     for threads in (1, 2, 2, 5):
         with thread_count(threads):

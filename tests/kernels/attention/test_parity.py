@@ -69,6 +69,28 @@ def test_negative_bias_where_scores_peak_on_near_keys(target, value, dtype):
     case.check(target)
 
 
+@pytest.mark.parametrize("reduce", ["mean", "mean_var"])
+@pytest.mark.parametrize("level", [-60, -30, 30, 60, 85])
+def test_scores_far_from_zero_with_values_far_from_one(target, level, reduce):
+    """The CPU kernel subtracts nothing from scores that are sure to be within about 66."""
+    case = Case(scale=1.0, causal=True, spread=1.0, block=8, reduce=reduce)
+    case.query, case.key = case.query / 4, case.key / 4
+    case.query[..., 0], case.key[..., 0] = level / 8, 8
+    case.bias[0] -= 4
+    results = case.check(target, floor=256)  # a score's rounding error grows with its size
+    if reduce == "mean":
+        factor = 2.0 ** math.copysign(80, level)
+        case.value = case.value * factor
+        torch.testing.assert_close(case.run(target)["out"] / factor, results["out"])
+
+
+@pytest.mark.parametrize("reduce", ["mean", "mean_var"])
+def test_long_sequences_that_threads_share(target, reduce):
+    case = Case(n=780, d=4, heads=1, k=1 + (reduce == "mean_var"), mask="right", reduce=reduce)
+    case.attn_mask = torch.arange(case.n) < torch.tensor([500, 780]).view(2, 1, 1, 1)
+    case.check(target)
+
+
 @pytest.mark.parametrize("value", [None, -math.inf, 100])
 def test_scores_in_the_thousands(target, value):
     case = Case(scale=1.0)
@@ -128,6 +150,12 @@ def test_relaxed_gradient_of_an_order_that_repeats_block_by_block(target, reduce
     index, within = torch.arange(case.n), torch.rand(case.k, 16)
     case.positions = (index // 16 + within[:, index % 16]).argsort().argsort()
     case.check(target)
+
+
+@pytest.mark.parametrize("heads", [2, 9])
+def test_relaxed_gradient_too_large_to_copy_for_each_head(target, heads):
+    """A task of the CPU kernel then takes several heads, with one bias or with several."""
+    Case(batch=5, heads=heads, n=20, block=170, per_sample=False, reduce="mean").check(target)
 
 
 @pytest.mark.parametrize("seed", range(24))
