@@ -12,7 +12,7 @@ from bayes_kernels._bench.case import Case, Settings
 
 SUITES = ("attention", "memory", "sinkhorn", "assignment", "layer", "gpu")
 
-ON_REQUEST = ("large", "padded")  # too slow for the default run
+ON_REQUEST = ("attention_sizes", "large", "padded")  # too slow for the default run
 
 
 def all_cases(settings: Settings, suites: Iterable[str] = SUITES) -> list[Case]:

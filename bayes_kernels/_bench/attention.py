@@ -36,7 +36,7 @@ def cases(settings: Settings) -> Iterator[Case]:
 
 def case(settings: Settings, kind: tuple[str, bool], batch: int, n: int, local: bool) -> Case:
     name = f"attention {_TITLES[kind]}, B={batch} n={n}, {'local' if local else 'uniform'} orders"
-    return Case(name, functools.partial(_prepare, settings, *kind, batch, n, local))
+    return Case(name, functools.partial(_prepare, settings, kind, batch, n, local))
 
 
 def inputs(s: Settings, batch: int, n: int, local: bool) -> tuple[Tensor, ...]:
@@ -49,7 +49,20 @@ def inputs(s: Settings, batch: int, n: int, local: bool) -> tuple[Tensor, ...]:
     return *qkv, keys.argsort().argsort(), bias
 
 
-def _prepare(s: Settings, reduce: str, backward: bool, batch: int, n: int, local: bool) -> Workload:
+def against_one_call(s: Settings, kind: tuple[str, bool], batch: int, n: int) -> Workload:
+    """Uniform orders, without the slow baselines."""
+    return _prepare(s, kind, batch, n, local=False, every_baseline=False)
+
+
+def _prepare(
+    s: Settings,
+    kind: tuple[str, bool],
+    batch: int,
+    n: int,
+    local: bool,
+    every_baseline: bool = True,
+) -> Workload:
+    reduce, backward = kind
     tensors = inputs(s, batch, n, local)
     query, key, value, positions, bias = tensors
     upstream = torch.randn_like(query)
@@ -83,12 +96,15 @@ def _prepare(s: Settings, reduce: str, backward: bool, batch: int, n: int, local
     work = Workload(
         backend, lambda: run(ours(None)), {"one plain call": lambda: run(_plain)}, check
     )
-    if n <= _LONGEST_QUADRATIC:
+    # One pass's matrix products: two forward, and five backward.
+    work.flops = 2 * query.numel() * n * (7 if backward else 2)
+    every_baseline &= n <= _LONGEST_QUADRATIC
+    if every_baseline:
         ways = {way.__name__: functools.partial(run, _reduced(way, reduce)) for way in K_PASSES}
         best = min(ways, key=lambda w: min(seconds_per_call(ways[w], s.device) for _ in range(2)))
         work.baselines[f"{s.passes} PyTorch passes"] = ways[best]
         work.notes["fastest PyTorch passes"] = best
-    if n <= _LONGEST_QUADRATIC and not backward and not local:
+    if every_baseline and not backward and not local:
         work.baselines["reference op"] = lambda: run(ours("reference"))
     if backend != "reference":
         work.notes["share of direct rows"] = round(_direct_share(backend, *tensors), 4)
