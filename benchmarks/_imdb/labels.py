@@ -48,7 +48,7 @@ def number_classes(
         for rows, is_test in zip(splits, (False, True), strict=True)
     ]
     classes = _classes(splits[0], names)
-    _check(*splits, classes)
+    _check(splits[0], splits[1], classes)
     numbers = {key: number for number, key in enumerate(classes)}
     return list(classes.values()), [
         ([row.table.texts[row.index] for row in rows], [numbers[row.key] for row in rows])

@@ -76,7 +76,7 @@ def single_pass(network: Any, texts: list[Tensor]) -> Tensor:
 
 
 def dropout_passes(network: StandardClassifier, texts: list[Tensor], passes: int) -> Tensor:
-    return _in_batches(network, texts, lambda *batch: network.dropout_passes(*batch, passes))
+    return _in_batches(network, texts, lambda ids, real: network.dropout_passes(ids, real, passes))
 
 
 def score(network: Any, texts: list[Tensor]) -> dict[str, Tensor]:

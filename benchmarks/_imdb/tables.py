@@ -168,7 +168,7 @@ def _read_parquet(path: Path, request: Request) -> Table:
 def _json_records(content: str, origin: str) -> dict[str, dict[str, Any]]:
     """By place. From one object a line, an array of them, or an object of columns."""
     values = _json_values(content, origin)
-    if len(values) == 1 and (rows := _json_rows(*values.values(), origin)) is not None:
+    if len(values) == 1 and (rows := _json_rows(next(iter(values.values())), origin)) is not None:
         values = {f"record {number}": row for number, row in enumerate(rows, 1)}
     for place, value in values.items():
         if not isinstance(value, dict):
@@ -180,7 +180,8 @@ def _json_records(content: str, origin: str) -> dict[str, dict[str, Any]]:
 
 
 def _json_values(content: str, origin: str) -> dict[str, Any]:
-    decoder, values, line, start, end = json.JSONDecoder(), {}, 1, 0, 0
+    values: dict[str, Any] = {}
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
     while (following := _GAP.match(content, end).end()) < len(content):  # type: ignore[union-attr]
         line, start = line + content.count("\n", start, following), following
         try:
