@@ -8,13 +8,11 @@
 
 #include "api.h"
 #include "common/isa.h"
+#include "examples.h"
 
 namespace {
 
 constexpr int64_t kCount = 5, kLargestSearched = 10;
-std::mt19937 generator(0);
-
-int64_t pick(int64_t low, int64_t high) { return low + generator() % (high - low + 1); }
 
 // Infinite if nothing is feasible, and NaN if a cost is.
 template <class T>
@@ -101,12 +99,8 @@ bool passes(bk::Dtype dtype, bool shortlists) {
 
 int main() {
   constexpr int kExamples = 200;
-  int failed = 0;
-  for (int index = 0; index < kExamples; ++index) {
+  return run_examples(kExamples, [](int index) {
     const bool large = index >= kExamples - 4;
-    failed += !(index % 2 ? passes<float>(bk::Dtype::f32, large)
-                          : passes<double>(bk::Dtype::f64, large));
-  }
-  std::printf("%d passed, %d failed\n", kExamples - failed, failed);
-  return failed != 0;
+    return index % 2 ? passes<float>(bk::Dtype::f32, large) : passes<double>(bk::Dtype::f64, large);
+  });
 }

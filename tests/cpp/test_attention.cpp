@@ -10,6 +10,7 @@
 
 #include "api.h"
 #include "common/isa.h"
+#include "examples.h"
 
 namespace {
 
@@ -19,9 +20,6 @@ using Floats = std::vector<float>;
 using Doubles = std::vector<double>;
 
 constexpr int64_t kBatch = 2, kHeads = 2;
-std::mt19937 generator(0);
-
-int64_t pick(int64_t low, int64_t high) { return low + generator() % (high - low + 1); }
 
 Floats normal(int64_t size, float deviation = 1) {
   Floats values(size);
@@ -178,12 +176,8 @@ bool passes(Example& e, int input) {
 }  // namespace
 
 int main() {
-  constexpr int kExamples = 48;
-  int failed = 0;
-  for (int index = 0; index < kExamples; ++index) {
+  return run_examples(48, [](int index) {
     Example example(index == 1);
-    failed += !passes(example, index % 4);
-  }
-  std::printf("%d passed, %d failed\n", kExamples - failed, failed);
-  return failed != 0;
+    return passes(example, index % 4);
+  });
 }

@@ -7,16 +7,13 @@
 
 #include "api.h"
 #include "common/isa.h"
+#include "examples.h"
 
 namespace {
 
 using Floats = std::vector<float>;
 enum { kInput, kWeight, kBias, kResidual, kNormWeight, kNormBias, kArrays };
 using Arrays = std::array<Floats, kArrays>;
-
-std::mt19937 generator(0);
-
-int64_t pick(int64_t low, int64_t high) { return low + generator() % (high - low + 1); }
 
 // Odd eighths: their sums of products are exact, and with a bias in 128ths never zero.
 Floats draw(int64_t size, float offset = 0) {
@@ -128,10 +125,4 @@ bool passes(int index) {
 
 }  // namespace
 
-int main() {
-  constexpr int kExamples = 60;
-  int failed = 0;
-  for (int index = 0; index < kExamples; ++index) failed += !passes(index);
-  std::printf("%d passed, %d failed\n", kExamples - failed, failed);
-  return failed != 0;
-}
+int main() { return run_examples(60, passes); }

@@ -10,6 +10,7 @@
 
 #include "api.h"
 #include "common/isa.h"
+#include "examples.h"
 
 namespace {
 
@@ -18,9 +19,6 @@ using Floats = std::vector<float>;
 using Doubles = std::vector<double>;
 
 constexpr uint32_t kKey[] = {0xa4093822, 0x299f31d0};
-std::mt19937 generator(0);
-
-int64_t pick(int64_t low, int64_t high) { return low + generator() % (high - low + 1); }
 
 Floats normal(int64_t size, float deviation = 1) {
   Floats values(size);
@@ -159,13 +157,9 @@ bool passes(Example& e) {
 }  // namespace
 
 int main() {
-  constexpr int kExamples = 64;
-  int failed = 0;
-  for (int index = 0; index < kExamples; ++index) {
+  return run_examples(64, [](int index) {
     // Both layouts, and then matrices that threads share.
     Example example(index < 40 ? index / 2 + 1 : index < 62 ? pick(17, 80) : pick(256, 270));
-    failed += !passes(example);
-  }
-  std::printf("%d passed, %d failed\n", kExamples - failed, failed);
-  return failed != 0;
+    return passes(example);
+  });
 }
