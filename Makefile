@@ -2,9 +2,11 @@
 PYTHON ?= python3
 # Without a GPU, pip takes a CPU build of this version wherever it is offered one.
 TORCH ?= torch==2.13.0
+# Test processes: a number, 0 for pytest's own, or `logical` for one a core. At most four start.
+JOBS ?= logical
 BIN := .venv/bin
 COMMA := ,
-INSTALL := $(BIN)/python -m pip install --quiet
+INSTALL := $(BIN)/python -m pip install --quiet $(INSTALL_FLAGS)
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0$$')
 
 .PHONY: bench imdb test lint sanitize
@@ -18,7 +20,9 @@ imdb: .venv/.imdb
 		$(if $(HAS_GPU),--device cuda) $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	-$(BIN)/python -m bayes_kernels build
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -p no:benchmark --cov \
+		--numprocesses $(JOBS) --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -26,8 +30,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 # The wide baseline has AVX-512's tile shapes, so that they are tested on any CPU.
+# The CUDA source has its sanitizer run in `make test`, beside its planted bugs.
 sanitize:
-	cmake -S . -B build/sanitize -DBK_SANITIZE=ON -DBK_WIDE_BASELINE=ON
+	cmake -S . -B build/sanitize -DBK_SANITIZE=ON -DBK_WIDE_BASELINE=ON -DBK_CUDA=OFF
 	cmake --build build/sanitize --parallel 2
 	cd build/sanitize && ctest --output-on-failure --parallel 2
 

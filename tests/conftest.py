@@ -2,9 +2,18 @@ import pytest
 import torch
 
 from bayes_kernels import _backends, _build
+from tests import tracing
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with tracing.paused_unless_needed(item.nodeid):
+        return (yield)
 
 
 def pytest_collection_modifyitems(items):
+    # The longest tests go first, so that parallel workers end together.
+    items.sort(key=lambda item: item.path.name != "test_triton.py")
     if torch.cuda.is_available():
         return
     for item in items:

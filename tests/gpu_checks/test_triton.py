@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import tracing
+
 HERE = Path(__file__).parent
 FILES = sorted(path.name for kind in ("interpreted", "compiled") for path in HERE.glob(f"{kind}_*"))
 
@@ -22,10 +24,12 @@ def test_in_a_fresh_process(name):
         pytest.skip("Triton is not installed")
     interpreted = name.startswith("interpreted")
     plugin = ["-p", "tests.gpu_checks.interpreter"] if interpreted else []
+    # Only the interpreter runs a kernel's lines.
+    traced = tracing.child_variables() if interpreted else {}
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", *plugin, HERE / name],
         cwd=HERE.parents[1],
-        env=os.environ | {"TRITON_INTERPRET": str(int(interpreted))},
+        env=os.environ | traced | {"TRITON_INTERPRET": str(int(interpreted))},
         capture_output=True,
         text=True,
     )

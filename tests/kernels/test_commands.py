@@ -10,7 +10,7 @@ from bayes_kernels._attention import cpu
 from bayes_kernels._bench import attention, command, measure, roofline
 from bayes_kernels._bench.case import Case, Settings, Workload
 from benchmarks import attention_scaling
-from tests import processes
+from tests import processes, tracing
 
 SMALL = ["bench", "--batch", "2", "--n", "20", "--seconds", "0", "--device", "cpu"]
 
@@ -25,6 +25,7 @@ def test_info_names_the_choices(capsys, monkeypatch):
 
 def test_build_fails_with_the_reason(tmp_path):
     environment = {"CXX": "no-such-compiler", "BAYES_KERNELS_CACHE": tmp_path}
+    environment |= tracing.child_variables()
     output = processes.run("-m", "bayes_kernels", "build", status=1, **environment)
     assert "missing: the C++ compiler 'no-such-compiler' was not found" in output
 
