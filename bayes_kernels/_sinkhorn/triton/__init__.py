@@ -1,4 +1,4 @@
-"""The Triton kernels, which docs/gpu-sinkhorn.md explains. Triton is imported on the first call."""
+"""The Triton kernels, which docs/gpu.md explains. Triton is imported on the first call."""
 
 from torch import Tensor
 
