@@ -14,14 +14,14 @@ class Backward {
  public:
   Backward(const Problem& p, const Outputs& upstream, const Gradients& grads)
       : p_(p), grads_(grads), s_(p, upstream), head_(s_.head), formula_(s_), tokens_(p.n),
-        grad_keys_((p.n + 1) * head_.pitch), grad_queries_(kTile * head_.width) {}
+        grad_keys_((p.n + 1) * head_.width), grad_queries_(kTile * head_.width) {}
 
   RelaxedBlock& block() { return s_.block; }
 
   // Piece number `index`. The gradient of its bias goes to `grad_bias`, which holds 2R+1 zeros.
   void run(int64_t index, const Piece& piece, KeySums& key_sums, double* grad_bias) {
     head_.select(piece.head);
-    const int64_t size = (head_.count + 1) * head_.pitch;
+    const int64_t size = (head_.count + 1) * head_.width;
     fill(grad_keys_, size);
     fill(s_.grad_values, size);
     std::fill_n(&s_.grad_bias[0], head_.band, 0.);
@@ -107,11 +107,11 @@ class Backward {
   }
 
   void write_by_key(const View& view, float* rows) const {
-    fill(rows + head_.count * head_.pitch, head_.width);  // the dummy key stands for padding
+    fill(rows + head_.count * head_.width, head_.width);  // the dummy key stands for padding
     for (int64_t token = 0; token < p_.n; ++token) {
       const int64_t ahead = std::min(token + Head::kRowsAhead, p_.n - 1);
       head_.prefetch(view, view.at(head_.b, head_.h, ahead));
-      write(view, token, rows + head_.key_of[token] * head_.pitch);
+      write(view, token, rows + head_.key_of[token] * head_.width);
     }
   }
 
@@ -121,7 +121,7 @@ class Backward {
   Head& head_;
   Formula formula_;
   Buffer<int32_t> tokens_;
-  Buffer<float> grad_keys_;     // [key][pitch]
+  Buffer<float> grad_keys_;     // [key][width]
   Buffer<float> grad_queries_;  // [query][width]
 };
 
@@ -168,7 +168,7 @@ void backward_with(const Problem& p, const Outputs& upstream, const Gradients& g
   std::vector<double> bias_sums(count * band);
   std::vector<std::unique_ptr<Backward<Formula>>> workers(team_size(threads, tasks));
   for (auto& worker : workers) worker.reset(new Backward<Formula>(p, upstream, grads));
-  KeySums key_sums(pieces, workers.size(), (p.n + 1) * key_pitch(p));
+  KeySums key_sums(pieces, workers.size(), (p.n + 1) * round_up(p.d, kLanes));
 
   parallel_in_order(tasks, threads, [&](int64_t task, int thread) {
     Backward<Formula>& worker = *workers[thread];

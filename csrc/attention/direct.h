@@ -41,7 +41,7 @@ class DirectRow {
     if (!compute(m, i)) return fill(out, head_.width);
     if (head_.p.dropout_threshold)
       for (int64_t j = 0; j < tile_.limit; ++j) softmax[j] *= tile_.dropout_factor(j, i);
-    gemm(1, head_.width, tile_.limit, {softmax, 0, 1}, head_.by_key(head_.values), {out, 0});
+    gemm(1, head_.width, tile_.limit, {softmax, 0, 1}, head_.values, out);
   }
 
  private:

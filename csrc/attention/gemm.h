@@ -11,9 +11,9 @@ struct Strided {
   int64_t row, col;
 };
 
-// Contiguous rows, `pitch` apart.
+// The right factor: contiguous rows, `pitch` apart.
 struct Matrix {
-  float* data;
+  const float* data;
   int64_t pitch;
 };
 
@@ -22,41 +22,33 @@ constexpr int64_t kGemmDepth = 128;
 
 // The plain way to finish a block of the product, which starts at (row, col).
 struct Store {
-  Matrix c;
+  float* c;
+  int64_t pitch;
   bool add = false;
 
   template <int Rows, int Vectors>
   BK_INLINE void operator()(Vec (&x)[Rows][Vectors], int64_t row, int64_t col) const {
-    float* out = c.data + row * c.pitch + col;
-    BK_UNROLL for (int r = 0; r < Rows; ++r, out = opaque(out + c.pitch))
+    float* out = c + row * pitch + col;
+    BK_UNROLL for (int r = 0; r < Rows; ++r, out = opaque(out + pitch))
       BK_UNROLL for (int v = 0; v < Vectors; ++v)
         store(out + v * kLanes, add ? load(out + v * kLanes) + x[r][v] : x[r][v]);
   }
 };
 
-// Adds one term to each sum, and moves on to the next.
-template <int Rows, int Vectors>
-BK_INLINE void gemm_step(Vec (&sum)[Rows][Vectors], Strided& a, Matrix& b) {
-  Vec right[Vectors];
-  BK_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b.data + v * kLanes);
-  BK_UNROLL for (int r = 0; r < Rows; ++r) {
-    const Vec left = splat(a.data[r * a.row]);
-    BK_UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] += left * right[v];
-  }
-  a.data = opaque(a.data + a.col);
-  b.data += b.pitch;
-}
-
 template <int Rows, int Vectors, class Finish>
 BK_INLINE void gemm_block(int64_t row, int64_t col, Strided a, Matrix b, int64_t depth,
                           const Finish& finish) {
-  constexpr int kSteps = Rows == 4 ? 4 : Rows > 4 ? 2 : 1;  // more would spill registers
   Vec sum[Rows][Vectors] = {};
   a.data += row * a.row;
   b.data += col;
-  for (; depth >= kSteps; depth -= kSteps)
-    BK_UNROLL for (int step = 0; step < kSteps; ++step) gemm_step(sum, a, b);
-  _Pragma("GCC unroll 1") for (; depth > 0; --depth) gemm_step(sum, a, b);
+  _Pragma("GCC unroll 2") for (int64_t t = 0; t < depth; ++t, a.data += a.col, b.data += b.pitch) {
+    Vec right[Vectors];
+    BK_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b.data + v * kLanes);
+    BK_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec left = splat(a.data[r * a.row]);
+      BK_UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] += left * right[v];
+    }
+  }
   finish(sum, row, col);
 }
 
@@ -83,15 +75,15 @@ BK_INLINE void gemm_strip(int64_t row, int64_t end, int64_t col, Strided a, Matr
 }
 
 // c (rows x cols) = a (rows x depth) b (depth x cols), plus c if `add`.
-// cols is a multiple of kLanes.
-BK_NOINLINE inline void gemm(int64_t rows, int64_t cols, int64_t depth, Strided a, Matrix b,
-                             Matrix c, bool add = false) {
+// b and c are contiguous, and cols is a multiple of kLanes.
+BK_NOINLINE inline void gemm(int64_t rows, int64_t cols, int64_t depth, Strided a, const float* b,
+                             float* c, bool add = false) {
   int64_t start = 0;
   do {
     const int64_t terms = std::min(kGemmDepth, depth - start);
     const Strided left{a.data + start * a.col, a.row, a.col};
-    const Matrix right{b.data + start * b.pitch, b.pitch};
-    const Store finish{c, add || start};
+    const Matrix right{b + start * cols, cols};
+    const Store finish{c, cols, add || start};
     for (int64_t col = 0; col < cols; col += 2 * kLanes) {
       if (cols - col > kLanes) gemm_strip<2>(0, rows, col, left, right, terms, finish);
       else gemm_strip<1>(0, rows, col, left, right, terms, finish);

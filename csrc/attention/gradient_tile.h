@@ -28,14 +28,14 @@ struct GradientTile {
   RelaxedBlock block;
 
   Buffer<float> grad_scores;  // [key][query]
-  Buffer<float> grad_values;  // [key][pitch], summed over the head's tiles
+  Buffer<float> grad_values;  // [key][width], summed over the head's tiles
   Buffer<float> grad_factor;  // [band]: the sum of A over the tile's split rows
   Buffer<double> grad_bias;   // [band], summed over the head's tiles
   Buffer<float> centres;      // [pass][query]: g_m . o_m
 
   GradientTile(const Problem& problem, const Outputs& upstream_gradients)
       : p(problem), upstream(upstream_gradients), head(p), tile(head), direct(tile), totals(tile),
-        block(head), grad_scores((p.n + 1) * kTile), grad_values((p.n + 1) * head.pitch),
+        block(head), grad_scores((p.n + 1) * kTile), grad_values((p.n + 1) * head.width),
         grad_factor(round_up(head.band, kLanes)), grad_bias(head.band), centres(p.passes * kTile),
         slopes_(p.n), discarded_(round_up(p.n, kLanes)) {
     fill(discarded_, round_up(p.n, kLanes));
@@ -85,9 +85,9 @@ struct GradientTile {
     double sum = 0;
     for (int64_t j = 0; j < tile.limit; ++j) {
       const float factor = tile.dropout_factor(j, i);
-      slopes_[j] = factor * dot(grad_out, head.values + j * head.pitch, width);
+      slopes_[j] = factor * dot(grad_out, head.values + j * width, width);
       sum += softmax[j] * slopes_[j];
-      add_scaled(grad_values + j * head.pitch, softmax[j] * factor, grad_out, width);
+      add_scaled(grad_values + j * width, softmax[j] * factor, grad_out, width);
     }
     const float centre = sum;
     for (int64_t j = 0; j < tile.limit; ++j) {

@@ -21,12 +21,6 @@ inline float additive_mask(const Problem& p, int64_t b, int64_t h, int64_t query
   }
 }
 
-// Rows of keys are never a multiple of 256 bytes apart, or a column would fall in few cache sets.
-inline int64_t key_pitch(const Problem& p) {
-  const int64_t width = round_up(p.d, kLanes);
-  return width % 64 ? width : width + 16;
-}
-
 // A "key" is an index into the tokens that some query attends to; padding is left out, so it
 // costs nothing and may hold NaN. Key `count` is a dummy of zeros, for every slot without a key.
 struct Head {
@@ -35,14 +29,13 @@ struct Head {
 
   const Problem& p;
   const int64_t width;   // d, rounded up to whole vectors
-  const int64_t pitch;   // between the rows of keys
   const int64_t radius;  // R, less the offsets that n tokens cannot reach
   const int64_t band;    // 2 radius + 1
   const bool mask_is_per_key;
 
   int64_t b = -1, h = -1, count = 0;
   Buffer<int32_t> token_of, key_of;
-  Buffer<float> keys, values;  // [key][pitch]
+  Buffer<float> keys, values;  // [key][width]
   float longest_key = 0;       // squared; NaN if any is
   Buffer<float> key_mask;      // [key], additive
   bool has_key_mask = false;
@@ -52,14 +45,13 @@ struct Head {
   explicit Head(const Problem& problem)
       : p(problem),
         width(round_up(p.d, kLanes)),
-        pitch(key_pitch(p)),
         radius(std::min(p.radius, p.n - 1)),
         band(2 * radius + 1),
         mask_is_per_key(p.mask.stride[2] == 0),
         token_of(p.n),
         key_of(p.n),
-        keys((p.n + 1) * pitch),
-        values((p.n + 1) * pitch),
+        keys((p.n + 1) * width),
+        values((p.n + 1) * width),
         key_mask(p.n),
         bias(band),
         factor(band),
@@ -77,16 +69,14 @@ struct Head {
       const int64_t ahead = token_of[std::min(j + kRowsAhead, count - 1)];
       prefetch(p.key, p.key.at(b, h, ahead));
       prefetch(p.value, p.value.at(b, h, ahead));
-      read(p.key, p.key.at(b, h, token_of[j]), 3, keys + j * pitch);
-      read(p.value, p.value.at(b, h, token_of[j]), 3, values + j * pitch);
+      read(p.key, p.key.at(b, h, token_of[j]), 3, keys + j * width);
+      read(p.value, p.value.at(b, h, token_of[j]), 3, values + j * width);
     }
-    fill(values + count * pitch, width);
+    fill(values + count * width, width);
     find_longest_key();
     invert_positions();
     read_bias();
   }
-
-  Matrix by_key(float* rows) const { return {rows, pitch}; }
 
   int32_t slot(int64_t m, int64_t token) const { return slots_[m * p.n + token]; }
 
@@ -110,7 +100,7 @@ struct Head {
   }
 
   void write_zeros(const View& view, int64_t offset, int axis) const {
-    write(view, offset, axis, values + count * pitch);
+    write(view, offset, axis, values + count * width);
   }
 
   // Starts fetching d numbers. Inlined, since GCC drops a call that only prefetches.
@@ -161,7 +151,7 @@ struct Head {
 
   void find_longest_key() {
     uint32_t highest = 0;  // as bits, among which NaN is above every length
-    for (const float* key = keys; key < keys + count * pitch; key += pitch)
+    for (const float* key = keys; key < keys + count * width; key += width)
       highest = std::max(highest, bit_cast<uint32_t>(dot(key, key, width)));
     longest_key = bit_cast<float>(highest);
   }

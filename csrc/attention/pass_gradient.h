@@ -12,7 +12,7 @@ class PassGradient {
       : s_(shared), p_(shared.p), head_(shared.head), tile_(shared.tile),
         passes_(tile_, s_.direct, s_.totals), pooled_(kTile * head_.width),
         rows_(2 * head_.width), mean_(kTile * head_.width), variance_(kTile * head_.width),
-        block_values_(round_up(std::min(p_.block, p_.n), kLanes) * head_.pitch),
+        block_values_(round_up(std::min(p_.block, p_.n), kLanes) * head_.width),
         block_products_(round_up(std::min(p_.block, p_.n), kLanes) * kTile) {}
 
   void start() {
@@ -66,7 +66,7 @@ class PassGradient {
   void add_shared() {
     const float *weights = tile_.weights, *kept = tile_.kept;
     float* grad_scores = s_.grad_scores;
-    tile_.multiply(head_.values, tile_.limit, pooled_, Store{{grad_scores, kTile}});
+    tile_.multiply(head_.values, tile_.limit, pooled_, Store{grad_scores, kTile});
     Vec centre[kTileVectors];
     BK_UNROLL for (int v = 0; v < kTileVectors; ++v) centre[v] = load(pooled_centres_ + v * kLanes);
     for (int64_t j = 0; j < tile_.limit; ++j)
@@ -92,7 +92,6 @@ class PassGradient {
     const float inverse = s_.totals.inverse[m * kTile + i], centre = s_.centres[m * kTile + i];
     if (inverse == 0) return;
     const int64_t width = Vectors ? Vectors * kLanes : head_.width, band = head_.band;
-    const int64_t pitch = head_.pitch;
     const float *weights = tile_.weights + i, *kept = tile_.kept + i, *extra = head_.extra;
     const float *values = head_.values, *grad_out = passes_.row(m, i);
     float *grad_values = s_.grad_values, *grad_scores = s_.grad_scores + i;
@@ -103,8 +102,8 @@ class PassGradient {
     for (int64_t r = 0; r < band; ++r) {
       const int64_t j = near[r];
       const float w = extra[r], weight = kept[j * kTile] * inverse;
-      const float* value = opaque(values + j * pitch);
-      float* grad_value = opaque(grad_values + j * pitch);
+      const float* value = opaque(values + j * width);
+      float* grad_value = opaque(grad_values + j * width);
       Vec product{};
       _Pragma("GCC unroll 4") for (int64_t v = 0; v < width / kLanes; ++v) {
         const Vec grad = Vectors ? held[v] : load(grad_out + v * kLanes);
@@ -119,11 +118,11 @@ class PassGradient {
 
   void add_to_block(Run run) {
     const RelaxedBlock& block = s_.block;
-    const int64_t pitch = head_.pitch, members = round_up(block.size, kLanes);
+    const int64_t width = head_.width, members = round_up(block.size, kLanes);
     for (int64_t l = 0; l < members; ++l)
-      copy_row(head_.values + block.keys[l] * pitch, 1, block_values_ + l * pitch, 1, head_.width);
+      copy_row(head_.values + block.keys[l] * width, 1, block_values_ + l * width, 1, width);
     for (int64_t m = 0; m < p_.passes; ++m) {
-      tile_.multiply(block_values_, members, passes_.row(m, 0), Store{{block_products_, kTile}});
+      tile_.multiply(block_values_, members, passes_.row(m, 0), Store{block_products_, kTile});
       s_.add_to_block(m, run, [&](int i) {
         const Vec inverse = load(s_.totals.inverse + m * kTile + i);
         const Vec centre = load(s_.centres + m * kTile + i);
@@ -145,7 +144,7 @@ class PassGradient {
   float pooled_centres_[kTile];
   Buffer<float> rows_;
   Buffer<float> mean_, variance_;  // [query][width]
-  Buffer<float> block_values_;    // [member][pitch]
+  Buffer<float> block_values_;    // [member][width]
   Buffer<float> block_products_;  // [member][query]
 };
 

@@ -57,20 +57,26 @@ class Passes {
   }
 
  private:
-  static constexpr int kGroup = 2;  // queries at a time, so that their latencies overlap
+  // Queries at a time, so that their latencies overlap.
+  static constexpr int group(int vectors) { return vectors == 8 ? 1 : 2; }
 
-  // Covers the columns from `col` on, with the widest strips that fit.
-  template <bool Dropout, int Vectors = 4>
-  BK_NOINLINE void add_bands(int64_t col) {
-    for (; col + Vectors * kLanes <= head_.width; col += Vectors * kLanes)
-      for (int i = 0; i < kTile; i += kGroup)
-        for (int64_t m = 0; m < tile_.p.passes; ++m) add_band<Dropout, Vectors>(m, i, col);
-    if constexpr (Vectors > 1) add_bands<Dropout, Vectors / 2>(col);
+  // Covers the columns from `first` on, with the widest strips that fit. A row's strips go
+  // together, since near values are read from all over the head.
+  template <bool Dropout, int Vectors = 8>
+  BK_NOINLINE void add_bands(int64_t first) {
+    constexpr int64_t kStrip = Vectors * kLanes;
+    const int64_t end = first + (head_.width - first) / kStrip * kStrip;
+    for (int i = 0; first < end && i < kTile; i += group(Vectors))
+      for (int64_t m = 0; m < tile_.p.passes; ++m)
+        for (int64_t col = first; col < end; col += kStrip) add_band<Dropout, Vectors>(m, i, col);
+    if constexpr (Vectors > 1)
+      if (end < head_.width) add_bands<Dropout, Vectors / 2>(end);
   }
 
   template <bool Dropout, int Vectors>
   BK_INLINE void add_band(int64_t m, int i, int64_t col) {
-    const int64_t width = head_.width, pitch = head_.pitch, band = head_.band;
+    constexpr int kGroup = group(Vectors);
+    const int64_t width = head_.width, band = head_.band;
     const float *values = opaque(head_.values + col), *extra = head_.extra;
     const float *weights = opaque(tile_.weights + i), *kept = opaque(tile_.kept + i);
     const int32_t* near[kGroup];
@@ -80,7 +86,7 @@ class Passes {
       const Vec w = broadcast(extra + r);
       BK_UNROLL for (int g = 0; g < kGroup; ++g) {
         const int64_t j = near[g][r];
-        const float* value = opaque(values + j * pitch);
+        const float* value = opaque(values + j * width);
         const Vec factor = w * broadcast(kept + j * kTile + g);
         total[g] += Dropout ? w * broadcast(weights + j * kTile + g) : factor;
         BK_UNROLL for (int v = 0; v < Vectors; ++v) sum[g][v] += factor * load(value + v * kLanes);

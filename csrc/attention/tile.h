@@ -52,7 +52,7 @@ struct Tile {
 
   BK_NOINLINE void find_scores() {
     if (std::exchange(has_scores_, true)) return;
-    multiply(head.keys, limit, queries, Store{{scores, kTile}});
+    multiply(head.keys, limit, queries, Store{scores, kTile});
     if (head.has_key_mask) add_key_mask();
     if (!head.mask_is_per_key) add_pair_mask();
     hide_future(scores, 0, limit, -kInf);
@@ -66,14 +66,13 @@ struct Tile {
   }
 
   // out[i] = the sum over keys j of matrix[j][i] by_key[j]
-  void sum_over_keys(const float* matrix, float* by_key, float* out) const {
-    gemm(kTile, head.width, limit, {matrix, 1, kTile}, head.by_key(by_key), {out, head.width});
+  void sum_over_keys(const float* matrix, const float* by_key, float* out) const {
+    gemm(kTile, head.width, limit, {matrix, 1, kTile}, by_key, out);
   }
 
   // by_key[j] += the sum over queries i of matrix[j][i] by_query[i]
-  void sum_over_queries(const float* matrix, float* by_query, float* by_key) const {
-    gemm(limit, head.width, size, {matrix, kTile, 1}, {by_query, head.width}, head.by_key(by_key),
-         true);
+  void sum_over_queries(const float* matrix, const float* by_query, float* by_key) const {
+    gemm(limit, head.width, size, {matrix, kTile, 1}, by_query, by_key, true);
   }
 
   // Whether query i's bias may be applied to its weights, rather than to its scores.
@@ -91,7 +90,7 @@ struct Tile {
   template <class Finish>
   void multiply_columns(const float* left, int64_t begin, int64_t end, Finish finish) const {
     for (int i = 0; i < kTile; i += 2 * kLanes)
-      gemm_strip<2>(begin, end, i, {left, head.pitch, 1}, {columns_, kTile}, p.d, finish);
+      gemm_strip<2>(begin, end, i, {left, head.width, 1}, {columns_, kTile}, p.d, finish);
   }
 
   void find_limit() {
@@ -125,7 +124,7 @@ struct Tile {
     for (int64_t start = 0; start < limit; start += kRun) {
       const int64_t end = std::min(start + kRun, limit);
       if (bf16_scores_) bf16_scores_.multiply(start, end, p.scale * kLog2e, weights);
-      else multiply_columns(head.keys, start, end, Store{{weights, kTile}});
+      else multiply_columns(head.keys, start, end, Store{weights, kTile});
       weigh_bounded(weights + start * kTile, end - start, end > shown_to_all_ ? nullptr : total);
       if (end <= shown_to_all_) continue;
       hide_future(weights, start, end, 0);
