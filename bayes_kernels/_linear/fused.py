@@ -87,7 +87,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     saved = output[0] if p.relu else None if p.norm_weight is None else output[1]
     ctx.save_for_backward(saved, *p[:_N_TENSORS])
     ctx.options = inputs[_N_TENSORS:-1]
-    ctx.mark_non_differentiable(output[1])
+    # The sums stay in the graph, so that a second derivative through them reaches the refusal.
     ctx.set_materialize_grads(False)  # or the sums would get a gradient of zeros
 
 

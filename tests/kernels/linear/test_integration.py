@@ -106,6 +106,15 @@ def test_a_second_derivative_is_refused():
         grad.square().sum().backward()
 
 
+@pytest.mark.parametrize("name", ["bias", "residual"])
+def test_a_second_derivative_through_the_norm_alone_is_refused(name):
+    constants = {key: x.detach() for key, x in make("all")[0].items()}
+    with pytest.raises(RuntimeError, match="no derivative"):
+        torch.autograd.functional.vhp(
+            lambda x: on_cpu(**constants | {name: x}).sum(), constants[name], constants[name]
+        )
+
+
 def test_autocast_is_that_of_pytorch():
     x, weight = make("plain")[0].values()
     with torch.autocast("cpu", torch.bfloat16):
