@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from bayesian_transformer._linear import Stage
 
@@ -27,8 +28,9 @@ def linear_peaks(linear: Any, x: Tensor, real: Tensor | None) -> Tensor:
     One token wins each feature, so only those products are differentiated.
     """
     stage, (batch, n, _) = Stage(linear), x.shape
-    # A traced loop over the pieces would be fixed to one shape.
-    if torch.compiler.is_compiling() or not stage.fuses(x) or not x.numel():
+    # A traced loop over the pieces would be fixed to one shape, and `_Winners` has no forward mode.
+    plain = torch.compiler.is_compiling() or forward_ad._current_level >= 0
+    if plain or not stage.fuses(x) or not x.numel():
         return token_peaks(stage(x, real), real)
     step = max(_TOKENS_AT_ONCE // n, 1)
     pieces = (  # zero at padding
@@ -39,7 +41,7 @@ def linear_peaks(linear: Any, x: Tensor, real: Tensor | None) -> Tensor:
         return torch.cat([piece.amax(1) for piece in pieces]).relu()
     with torch.no_grad():
         peaks, winners = map(torch.cat, zip(*map(_peaks_and_winners, pieces), strict=True))
-    rows = winners + n * torch.arange(batch).unsqueeze(1)
+    rows = winners + n * torch.arange(batch, device=x.device).unsqueeze(1)
     peaks = _Winners.apply(x.flatten(0, 1), linear.weight, linear.bias, peaks, rows)
     return peaks.relu()
 
@@ -47,8 +49,8 @@ def linear_peaks(linear: Any, x: Tensor, real: Tensor | None) -> Tensor:
 def _peaks_and_winners(features: Tensor) -> tuple[Tensor, Tensor]:
     """`features.max(1)`, in steps that PyTorch vectorises. It overwrites `features`."""
     peaks = features.amax(1, keepdim=True)
-    index = torch.arange(features.shape[1], dtype=features.dtype).unsqueeze(1)
-    return peaks.squeeze(1), features.eq_(peaks).mul_(index).amax(1).long()
+    index = torch.arange(features.shape[1], dtype=features.dtype, device=features.device)
+    return peaks.squeeze(1), features.eq_(peaks).mul_(index.unsqueeze(1)).amax(1).long()
 
 
 class _Winners(torch.autograd.Function):
@@ -69,7 +71,7 @@ class _Winners(torch.autograd.Function):
         x, weight, rows = ctx.saved_tensors
         weighted_sums = partial(nn.functional.embedding_bag, mode="sum")
         by_row, order = rows.flatten().sort(stable=True)
-        starts = torch.searchsorted(by_row, torch.arange(len(x)))
+        starts = torch.searchsorted(by_row, torch.arange(len(x), device=x.device))
         factors = grad.flatten()[order]
         grad_x = weighted_sums(order % len(weight), weight, starts, per_sample_weights=factors)
         grad_weight = weighted_sums(rows.T, x, per_sample_weights=grad.T)

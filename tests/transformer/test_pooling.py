@@ -50,6 +50,21 @@ def test_gradients_of_each_sample_under_vmap():
     torch.testing.assert_close(each, expected)
 
 
+def test_forward_mode():
+    linear, x, real = nn.Linear(6, 20), torch.randn(2, 9, 6), torch.ones(2, 9, dtype=torch.bool)
+    ours = torch.func.hessian(lambda x: linear_peaks(linear, x, real).square().sum())(x)
+    exact = torch.func.hessian(lambda x: by_definition(linear, x, real).square().sum())(x)
+    torch.testing.assert_close(ours, exact)
+
+
+def test_the_default_device_is_ignored():
+    linear, x = nn.Linear(6, 20), torch.randn(2, 9, 6, requires_grad=True)
+    expected = torch.autograd.grad(linear(x).relu().amax(1).sum(), x)
+    with torch.device("meta"):
+        found = torch.autograd.grad(linear_peaks(linear, x, None).sum(), x)
+    torch.testing.assert_close(found, expected)
+
+
 def test_nan_is_not_hidden():
     x = torch.randn(2, 9, 6)
     x[0, 4] = torch.nan
