@@ -91,6 +91,7 @@ def main(argv: list[str] | None = None) -> None:
     args = _parse(argv)
     base = dataclasses.replace(BASE, n=args.n)
     report = {
+        "format_version": 1,
         "machine": _info.machine(base.device),
         "settings": dataclasses.asdict(base) | {"dtype": "float32"},
         "against_n": [
