@@ -19,4 +19,5 @@ def all_cases(settings: Settings, suites: Iterable[str] = SUITES) -> list[Case]:
     if importlib.util.find_spec("bayesian_transformer") is None:  # a checkout, not installed
         sys.path.append(str(Path(__file__).resolve().parents[2] / "python"))
     modules = (importlib.import_module(f"{__name__}.{suite}") for suite in suites)
-    return [case for module in modules for case in module.cases(settings)]
+    cases = (case for module in modules for case in module.cases(settings))
+    return sorted(cases, key=lambda case: case.threads is not None)  # see measure.thread_count

@@ -19,8 +19,12 @@ _WARM_UP_CALLS = 5  # on a GPU: compilation, the caching allocator and the clock
 
 @contextlib.contextmanager
 def thread_count(threads: int | None) -> Iterator[None]:
+    """Setting any count, even the present one, slows PyTorch's attention for good: do it last."""
     before = torch.get_num_threads()
-    torch.set_num_threads(threads or before)
+    if threads is None or threads == before:
+        yield
+        return
+    torch.set_num_threads(threads)
     try:
         yield
     finally:

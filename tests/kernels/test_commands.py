@@ -7,7 +7,7 @@ import torch
 
 from bayes_kernels.__main__ import main
 from bayes_kernels._attention import cpu
-from bayes_kernels._bench import attention, command, measure, roofline
+from bayes_kernels._bench import all_cases, attention, command, measure, roofline
 from bayes_kernels._bench.case import Case, Settings, Workload
 from benchmarks import attention_scaling
 from tests import processes, tracing
@@ -123,3 +123,11 @@ def test_bench_refuses_bad_flags_before_it_starts(capsys, flags):
     with pytest.raises(SystemExit, match="2"):
         main([*SMALL, *flags])
     assert f"error: {flags[0]} is" in capsys.readouterr().err
+
+
+def test_the_thread_count_is_set_only_by_the_last_cases(monkeypatch):
+    limited = [case.threads is not None for case in all_cases(Settings())]
+    assert limited == sorted(limited) and any(limited)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: pytest.fail("it slows the baseline"))
+    with measure.thread_count(None), measure.thread_count(torch.get_num_threads()):
+        pass
