@@ -83,7 +83,7 @@ def score(network: Any, texts: list[Tensor]) -> dict[str, Tensor]:
     """Uncalibrated `pass_logits` (N, passes, classes), and a Bayesian network's other scores."""
     if isinstance(network, StandardClassifier):
         return {"pass_logits": single_pass(network, texts).unsqueeze(1)}
-    out = network.predict(texts, batch_tokens=_batch_tokens(network))
+    out = network.predict(texts, batch_tokens=batch_tokens(device_of(network)))
     kept = ("pass_logits", "logits", "layer_uncertainty", "unfamiliarity")
     return {name: out[name].cpu() for name in kept if name in out}
 
@@ -100,15 +100,15 @@ def device_of(network: nn.Module) -> torch.device:
     return next(network.parameters()).device
 
 
-def _batch_tokens(network: nn.Module) -> int:
-    return 2048 if device_of(network).type == "cpu" else 65536
+def batch_tokens(device: torch.device | str) -> int:
+    return 2048 if torch.device(device).type == "cpu" else 65536
 
 
 @torch.no_grad()
 def _in_batches(network: nn.Module, texts: list[Tensor], run: Callable[..., Tensor]) -> Tensor:
     network.eval()
     device, order, parts = device_of(network), [], []
-    for rows, ids, real in length_batches(texts, _batch_tokens(network)):
+    for rows, ids, real in length_batches(texts, batch_tokens(device)):
         order += rows
         parts.append(run(ids.to(device), None if real is None else real.to(device)))
     return torch.cat(parts).cpu()[torch.tensor(order).argsort()]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._bench import measure
+from bayesian_transformer.hf._inputs import length_batches
 from benchmarks._imdb import networks, training
 from benchmarks._imdb.runs import Run
 from benchmarks._imdb.study import MEMBERS, Study
@@ -21,7 +22,7 @@ from benchmarks._imdb.study import MEMBERS, Study
 log = logging.getLogger("imdb")
 T = TypeVar("T")
 
-_BATCHES, _TEXTS = 8, 200
+_BATCHES, _TEST_BATCHES = 8, 32
 _PLAIN = "standard/unfused"
 _WORK = Callable[[], object]
 
@@ -32,8 +33,7 @@ def time_rows(study: Study, rows: Sequence[str]) -> dict[str, dict[str, dict[str
     A Bayesian row is timed through `predict`, and as "<row>/forward" through `forward`.
     """
     log.info("Timing: the machine should be otherwise idle")
-    all_texts = study.splits.test.ids
-    texts = _spread(sorted(all_texts, key=len), _TEXTS)
+    texts, scale = _test_sample(study.splits.test.ids, networks.batch_tokens(study.device))
     epochs: dict[str, tuple[_WORK, float]] = {}
     inference: dict[str, _WORK] = {}
     for row in rows:
@@ -55,7 +55,7 @@ def time_rows(study: Study, rows: Sequence[str]) -> dict[str, dict[str, dict[str
             plain.fused = False
             epochs[_PLAIN] = _training_sample(run, plain)
             inference[_PLAIN] = partial(networks.score, plain, texts)
-    scaled = {name: (work, len(all_texts) / len(texts)) for name, work in inference.items()}
+    scaled = {name: (work, scale) for name, work in inference.items()}
     return {"epoch": _measure(epochs, study.device), "inference": _measure(scaled, study.device)}
 
 
@@ -63,6 +63,16 @@ def _spread(ordered: list[T], count: int) -> list[T]:
     """The middle item of each of `count` equal parts."""
     count = min(count, len(ordered))
     return [ordered[(2 * part + 1) * len(ordered) // (2 * count)] for part in range(count)]
+
+
+def _test_sample(texts: list[Tensor], batch_tokens: int) -> tuple[list[Tensor], float]:
+    """Whole batches of every length, and how many times that the split is.
+
+    Single texts of every length would be batched with far more padding than the split has.
+    """
+    batches = [rows for rows, _, _ in length_batches(texts, batch_tokens)]
+    sample = _spread(batches, _TEST_BATCHES)
+    return [texts[row] for rows in sample for row in rows], len(batches) / len(sample)
 
 
 def _in_turn(members: list[Any], texts: list[Tensor]) -> list[Tensor]:
