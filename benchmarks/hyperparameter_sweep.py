@@ -12,7 +12,7 @@ if not __package__:  # Run as a script: make `benchmarks` importable.
 
 from benchmarks._imdb import command
 from benchmarks._imdb.data import load_corpus
-from benchmarks._imdb.recipe import FAMILIES, QUICK, make_recipes
+from benchmarks._imdb.recipe import FAMILIES, QUICK, make_recipes, read_changes
 from benchmarks._imdb.splits import make_splits
 from benchmarks._imdb.sweep import sweep
 
@@ -27,10 +27,12 @@ def main(argv: list[str] | None = None) -> None:
     add("--full", action="store_true", help="train on all rows, not on 6,000 short ones")
     args = parser.parse_args(argv)
     with command.logged(args.output):
+        command.require("optuna", "sklearn")
         recipes = make_recipes(QUICK if args.quick else {} if args.full else SMALL, args.recipe)
         splits = make_splits(load_corpus(args), recipes["bayesian"])
         chosen = {family: recipes[family] for family in args.models}
-        result = sweep(chosen, splits, args.trials, args.seed, args.output, args.device)
+        given = read_changes(args.recipe)
+        result = sweep(chosen, given, splits, args.trials, args.seed, args.output, args.device)
     print(json.dumps(result["best"], indent=1))
 
 

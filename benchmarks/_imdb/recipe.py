@@ -92,7 +92,7 @@ def make_recipes(base: dict[str, Any], path: Path | None = None) -> Recipes:
     The file holds settings for all, and under "bayesian" or "standard" those of one family.
     A sweep's result file will do.
     """
-    changes = {} if path is None else _read(path)
+    changes = read_changes(path)
     shared = base | {key: value for key, value in changes.items() if key not in FAMILIES}
     recipes = {}
     for family in FAMILIES:
@@ -105,7 +105,9 @@ def make_recipes(base: dict[str, Any], path: Path | None = None) -> Recipes:
     return recipes
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_changes(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:

@@ -7,6 +7,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from benchmarks._files import write_json
 from benchmarks._imdb import metrics, networks
 from benchmarks._imdb.data import DataError
@@ -34,15 +36,25 @@ _SPACES = {
 
 
 def sweep(
-    recipes: Recipes, splits: Splits, trials: int, seed: int, output: Path, device: str
+    recipes: Recipes,
+    given: dict[str, Any],
+    splits: Splits,
+    trials: int,
+    seed: int,
+    output: Path,
+    device: str,
 ) -> dict[str, Any]:
-    """Brings each family to `trials` trials. The result file is the study's only storage."""
+    """Brings each family to `trials` trials. The result file is the study's only storage.
+
+    `best` keeps the `given` changes, with which it was found, apart from the numbers of rows.
+    """
+    kept = {key: x for key, x in given.items() if key not in ("train_rows", "test_rows")}
     result = _start(output / FILE, splits, seed)
     for family, recipe in recipes.items():
-        base = result["recipes"].setdefault(family, dataclasses.asdict(recipe))
-        if base != dataclasses.asdict(recipe):
+        base = dataclasses.asdict(recipe)
+        if result["recipes"].get(family, base) != base:
             raise DataError(f"{output / FILE} is of another recipe; pass another --output")
-        done = result["trials"].setdefault(family, [])
+        done = result["trials"].get(family, [])
         while len(done) < trials:
             settings = _suggest(_SPACES[family], recipe, done, seed)
             log.info("%s, trial %d/%d: %s", family, len(done) + 1, trials, settings)
@@ -55,8 +67,12 @@ def sweep(
                 device,
             )
             done.append({"settings": settings, **_validate(run)})
-            result["best"][family] = min(done, key=lambda trial: trial["nll"])["settings"]
-            write_json(output / FILE, result)
+            best = kept.get(family, {}) | min(done, key=lambda trial: trial["nll"])["settings"]
+            with FileLock(run.root / ".lock"):  # Another process may be tuning the other family.
+                result = _start(output / FILE, splits, seed)
+                result["recipes"][family], result["trials"][family] = base, done
+                result["best"] = kept | result["best"] | {family: best}
+                write_json(output / FILE, result)
             shutil.rmtree(run.folder)
     return result
 
