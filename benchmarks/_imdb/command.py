@@ -50,17 +50,18 @@ def _device(text: str) -> str:
 @contextlib.contextmanager
 def logged(output: Path) -> Iterator[None]:
     """Progress goes to the terminal and to training.log. A curable error ends the program."""
-    log = logging.getLogger("imdb")
+    logs = [logging.getLogger(name) for name in ("imdb", __package__)]  # progress; the readers
     try:
         output.mkdir(parents=True, exist_ok=True)
         file = logging.FileHandler(output / "training.log", encoding="utf-8")
     except OSError as error:
         sys.exit(f"error: cannot write to --output {output}: {error}")
     handlers = (logging.StreamHandler(), file)
-    log.setLevel(logging.INFO)
+    logs[0].setLevel(logging.INFO)
     for handler in handlers:
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        log.addHandler(handler)
+        for log in logs:
+            log.addHandler(handler)
     try:
         yield
     except DataError as error:
@@ -71,7 +72,8 @@ def logged(output: Path) -> Iterator[None]:
         sys.exit("Stopped. The same command resumes from the last finished epoch.")
     finally:
         for handler in handlers:
-            log.removeHandler(handler)
+            for log in logs:
+                log.removeHandler(handler)
             handler.close()
 
 

@@ -78,6 +78,7 @@ class Corpus:
     classes: list[str]
     tokenizer: Any
     fingerprint: str
+    test_rows: list[int]  # their numbers in the file, where unlabelled rows count too
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -99,14 +100,14 @@ def load_corpus(args: argparse.Namespace) -> Corpus:
         raise DataError(f"--encoding {args.encoding!r} is unknown; try cp1252 or cp932") from error
     request = Request("--data", True, args.text_column, args.label_column, args.encoding)
     tables = [read_split(args.data, split, request) for split in ("train", args.test_split)]
-    classes, splits = number_classes(tables[0], tables[1], args.drop_unlabelled)
+    classes, splits, test_rows = number_classes(tables[0], tables[1], args.drop_unlabelled)
     tokenizer = load_tokenizer(args.tokenizer)
     train, test = (
         Texts(_token_ids(strings, tokenizer), torch.tensor(labels), strings)
         for strings, labels in splits
     )
     name = source_name(args.data)
-    return Corpus(name, train, test, classes, tokenizer, _fingerprint(train, test))
+    return Corpus(name, train, test, classes, tokenizer, _fingerprint(train, test), test_rows)
 
 
 def load_outside(source: str, split: str, tokenizer: Any, option: str = "--shift") -> list[Tensor]:

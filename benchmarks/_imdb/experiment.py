@@ -9,14 +9,17 @@ from typing import Any
 from bayes_kernels import _info
 from benchmarks._files import atomic_path, write_json
 from benchmarks._imdb import command, exports, plots, report, shift, summary, timing, use_cases
-from benchmarks._imdb.data import load_corpus, load_outside
+from benchmarks._imdb.data import DataError, load_corpus, load_outside
 from benchmarks._imdb.recipe import QUICK, make_recipes
-from benchmarks._imdb.splits import make_splits
+from benchmarks._imdb.sources import source_name
+from benchmarks._imdb.splits import Splits, make_splits
 from benchmarks._imdb.study import LABELS, Outcome, Study
 
 log = logging.getLogger("imdb")
 
 _FORMAT_VERSION = 1
+_FEWEST_VALIDATION_ROWS = 100
+_MOST_SHARED = 0.01  # of the test texts; half as many of IMDB's are in its training split
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -41,9 +44,14 @@ def run(args: argparse.Namespace, runs: int) -> None:
         command.require("matplotlib", "sklearn", "scipy")
         recipes = make_recipes(QUICK if args.quick else {}, args.recipe)
         splits = make_splits(load_corpus(args), recipes["bayesian"])
+        cautions = _cautions(splits)
+        for caution in cautions:
+            log.warning("%s", caution)
         outside = {}  # Read now, so that a wrong path does not wait for the training.
         for source, split in args.shift:
-            name = f"{Path(source).name}/{split}"
+            name = f"{Path(source_name(source)).name}/{split}"
+            if name in outside:
+                raise DataError(f"two --shift sets are named {name}; rename or remove one")
             texts = load_outside(source, split, splits.corpus.tokenizer)
             outside[name] = shift.sample(name, splits.test.ids, texts)
         seeds = list(range(args.seed, args.seed + runs))
@@ -52,7 +60,10 @@ def run(args: argparse.Namespace, runs: int) -> None:
 
         outcomes = _outcomes(study, rows)
         results = _results(study, outcomes) | {"timing": timing.time_rows(study, rows)}
+        results["cautions"] = cautions
         _write(results, outcomes, args.output)
+        if earlier := exports.of_other_rows(args.output, rows):
+            log.warning("Left from an earlier run, and not in this report: %s", ", ".join(earlier))
         if outside:
             results["shift"] = use_cases.shifted_text(study, outside)
         if args.use_cases:
@@ -61,6 +72,24 @@ def run(args: argparse.Namespace, runs: int) -> None:
         if outside or args.use_cases:
             _write(results, outcomes, args.output)
     print(report.markdown(results))
+
+
+def _cautions(splits: Splits) -> list[str]:
+    """What about the data would make the figures mislead."""
+    found, trained = [], set(splits.train.strings)
+    shared = sum(text in trained for text in splits.test.strings)
+    if shared > _MOST_SHARED * len(splits.test):
+        found.append(
+            f"{shared:,} of the {len(splits.test):,} test texts are also training texts, "
+            "which flatters every model."
+        )
+    if len(splits.validation) < _FEWEST_VALIDATION_ROWS:
+        found.append(
+            f"The temperature is fitted to only {len(splits.validation)} row(s), so confidence, "
+            "uncertainty, NLL and ECE can be far off. Add training rows, or raise the recipe's "
+            "validation_share."
+        )
+    return found
 
 
 def _outcomes(study: Study, rows: list[str]) -> dict[str, list[Outcome]]:

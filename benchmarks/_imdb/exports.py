@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from benchmarks._imdb import networks
 from benchmarks._imdb.predictions import write_predictions
-from benchmarks._imdb.study import Outcome, Study
+from benchmarks._imdb.study import LABELS, Outcome, Study
 
 
 def export(study: Study, row: str, outcome: Outcome) -> None:
@@ -23,6 +23,13 @@ def export(study: Study, row: str, outcome: Outcome) -> None:
     write_predictions(study.output / f"predictions_{row}.csv", columns)
     if row in networks.NAMES:
         _save_model(study, row, outcome)
+
+
+def of_other_rows(output: Path, rows: list[str]) -> list[str]:
+    """The exports in `output` that a run of `rows` does not replace."""
+    others = (row for row in LABELS if row not in rows)
+    names = (name for row in others for name in (f"predictions_{row}.csv", f"model_{row}"))
+    return [name for name in names if (output / name).exists()]
 
 
 def _save_model(study: Study, row: str, outcome: Outcome) -> None:

@@ -35,14 +35,15 @@ class _Row:
 
 def number_classes(
     train: list[Table], test: list[Table], drop_unlabelled: bool
-) -> tuple[list[str], list[tuple[list[str], list[int]]]]:
-    """The names of the classes, and each split's texts and class numbers.
+) -> tuple[list[str], list[tuple[list[str], list[int]]], list[int]]:
+    """The names of the classes, each split's texts and class numbers, and the test rows kept.
 
     Classes are in a ClassLabel's order, or else sorted: numbers by value, words ignoring case.
     """
     names = next((table.names for table in train + test if table.names), [])
     splits = [[row for table in split for row in _rows(table, names)] for split in (train, test)]
     missing = _missing_keys({row.key for row in splits[0]})
+    kept = [number for number, row in enumerate(splits[1]) if row.key not in missing]
     splits = [
         _labelled(rows, missing, drop_unlabelled, is_test)
         for rows, is_test in zip(splits, (False, True), strict=True)
@@ -50,10 +51,11 @@ def number_classes(
     classes = _classes(splits[0], names)
     _check(splits[0], splits[1], classes)
     numbers = {key: number for number, key in enumerate(classes)}
-    return list(classes.values()), [
+    numbered = [
         ([row.table.texts[row.index] for row in rows], [numbers[row.key] for row in rows])
         for rows in splits
     ]
+    return list(classes.values()), numbered, kept
 
 
 @functools.lru_cache(maxsize=4096)

@@ -68,7 +68,26 @@ def _intro(results: Results) -> list[str]:
         f"and scored on {tested} test rows. Classes: {', '.join(map(_plain, data['classes']))}. "
         + (over if len(seeds) > 1 else f"One run, with seed {seeds[0]}.")
         + " Settings and each run's figures are in `benchmark_results.json`.",
+        _recipes(results["recipes"]),
+        *(f"**Caution:** {caution}" for caution in results.get("cautions", ())),
     ]
+
+
+def _recipes(recipes: dict[str, dict[str, Any]]) -> str:
+    """What the rows' names do not tell."""
+    ours, theirs = recipes["bayesian"], recipes["standard"]
+    positions = {"none": "no positions, so it ignores word order", "sinusoidal": "sinusoids"}
+    sentences = [f"The standard model has {positions[theirs['positions']]}."]
+    used_by_one = "positions k_permutations radius permutation_spread permutation_lr bias_lr"
+    if keys := [key for key in ours if ours[key] != theirs[key] and key not in used_by_one.split()]:
+        pairs = ", ".join(f"`{key}` {ours[key]:g} and {theirs[key]:g}" for key in keys)
+        sentences.append(f"The Bayesian and standard recipes differ in {pairs}.")
+    if ours["class_prior"] or theirs["class_prior"]:
+        sentences.append(
+            "The embeddings start with naive Bayes' class ratios from the training rows, times "
+            "`class_prior`."
+        )
+    return " ".join(sentences)
 
 
 def _quality(results: Results) -> list[str]:
@@ -136,11 +155,15 @@ def _cost(results: Results) -> list[str]:
             return [""] * 4
         ratios = (f"{x[k]:.2f}" if k in x else _MISSING for k in ("over_standard", "over_unfused"))
         memory = _MISSING if x["peak_bytes"] is None else f"{x['peak_bytes'] / 1e6:.0f}"
-        return [f"{x['seconds']:.1f}", *ratios, memory]
+        return [f"{x['seconds']:{'.1f' if x['seconds'] >= 1 else '.2g'}}", *ratios, memory]
 
     epoch, inference = results["timing"]["epoch"], results["timing"]["inference"]
     if not inference:
         return []
+    if standard := epoch.get("standard"):  # These rows train nothing but standard models.
+        scaled = ("seconds", "over_standard", "over_unfused")
+        in_turn = {key: MEMBERS * x if key in scaled else x for key, x in standard.items()}
+        epoch = epoch | {"mc_dropout": standard, "ensemble": in_turn}
     rows = ([_name(key), *cells(epoch.get(key)), *cells(x)] for key, x in inference.items())
     rest = ["Over standard", "Over unfused", "Peak MB"]
     machine = ", ".join(f"{key} {x}" for key, x in results["machine"].items() if x is not None)
@@ -149,7 +172,8 @@ def _cost(results: Results) -> list[str]:
         _table(["Model", "Epoch, s", *rest, "Test set, s", *rest], rows),
         "The trained networks take turns on a sample that covers all lengths, and the medians are "
         "scaled to the whole split. Peak memory is what that work adds to the loaded model and "
-        "optimiser. A Bayesian row is `predict`, which takes each pass to the head; `forward` "
+        f"optimiser. The ensemble's epoch is {MEMBERS} of the standard model's. "
+        "A Bayesian row is `predict`, which takes each pass to the head; `forward` "
         "takes their mean, and gives the layer's own uncertainty. The standard model borrows "
         "`fused_linear` for its projections, dropout and norm; unfused, it has PyTorch's modules "
         f"there. Measured on: {machine}.",

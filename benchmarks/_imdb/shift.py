@@ -30,6 +30,8 @@ def equal_length_controls(familiar: list[Tensor], outside: list[Tensor], seed: i
 
 def sample(name: str, familiar: list[Tensor], outside: list[Tensor]) -> list[Tensor]:
     """Odd rows alone: `unfamiliarity` was chosen on even rows of the sets that the docs use."""
+    if len(outside) < 2:
+        raise DataError(f"--shift {name} has one text, and every second one is used; add more")
     longest = max(map(len, familiar))
     usable = [text for text in outside[1::2] if 2 <= len(text) <= longest]
     if not usable:

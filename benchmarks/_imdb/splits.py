@@ -28,4 +28,5 @@ def make_splits(corpus: Corpus, recipe: Recipe) -> Splits:
     rows = corpus.test.sample_rows(recipe.test_rows or len(corpus.test), _SEED)
     scored = (train.subset(_SEEN_ROWS, _SEED), validation, corpus.test.select(rows))
     seen, validation, test = (texts.truncated(recipe.test_length) for texts in scored)
-    return Splits(corpus, train.truncated(recipe.train_length), seen, validation, test, rows)
+    in_file = [corpus.test_rows[row] for row in rows]
+    return Splits(corpus, train.truncated(recipe.train_length), seen, validation, test, in_file)

@@ -69,7 +69,7 @@ def train(
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps * recipe.epochs)
     parts = {"network": network, "optimizer": optimizer, "schedule": schedule}
     history = _restore(checkpoint, parts) if checkpoint and checkpoint.exists() else []
-    if history:
+    if 0 < len(history) < recipe.epochs:
         log.info("%s: resuming after epoch %d", title, len(history))
     for epoch in range(len(history), recipe.epochs):
         torch.manual_seed(hash((seed, epoch)))

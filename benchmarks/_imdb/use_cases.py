@@ -77,7 +77,8 @@ def active_learning(study: Study) -> dict[str, Any]:
 def _small_run(study: Study, family: str, seed: int, rows: int) -> Run:
     full = study.recipes[family]
     rows = min(rows, len(study.splits.train))
-    recipe = _for_rows(full.with_changes(SMALL | {"train_rows": rows}), rows)
+    heads = Recipe.n_heads if SMALL["d_model"] % full.n_heads else full.n_heads
+    recipe = _for_rows(full.with_changes(SMALL | {"train_rows": rows, "n_heads": heads}), rows)
     splits = make_splits(study.splits.corpus, recipe)
     return Run(family, seed, recipe, splits, study.output / "runs" / "small", study.device)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.transformer.hf.toy import FOREIGN, hf, make_tokenizer
+from tests.transformer.hf.toy import FOREIGN, hf, make_rows, make_tokenizer
 
 datasets = pytest.importorskip("datasets")
 
@@ -16,7 +16,8 @@ from benchmarks import (  # noqa: E402
     hyperparameter_sweep,
     run_multiple_benchmarks,
 )
-from benchmarks._imdb import networks, training  # noqa: E402
+from benchmarks._imdb import networks, sweep, training  # noqa: E402
+from benchmarks._imdb.recipe import make_recipes  # noqa: E402
 from benchmarks._imdb.study import LABELS  # noqa: E402
 
 
@@ -27,6 +28,10 @@ def read_json(path):
 def read_predictions(folder, row):
     with (folder / f"predictions_{row}.csv").open(encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
+
+
+def time_table(report):
+    return report.split("## Time and memory\n\n")[1].split("\n\n")[0].splitlines()
 
 
 def read_test_split(arguments):
@@ -56,6 +61,10 @@ def test_every_row_learns_and_is_reported(full):
         assert f"{100 * sum(accuracies) / len(accuracies):.2f}" in report
     assert set(results["timing"]["epoch"]) == {*networks.NAMES, "standard/unfused"}
     assert results["timing"]["inference"]["standard"]["over_standard"] == 1
+    epoch_ratios = {x[1]: x[3] for x in (line.split("| ") for line in time_table(report))}
+    assert [epoch_ratios[f"{LABELS[x]} "] for x in ("mc_dropout", "ensemble")] == ["1.00 ", "5.00 "]
+    assert "ignores word order" in report and "`word_dropout` 0.1 and 0.2" in report
+    assert "resuming" not in (full / "training.log").read_text()
     (shifted,) = results["shift"].values()
     assert shifted["bayesian/unfamiliarity"]["mean"] == 1
     for name in ("benchmark_comparison", "speedup_analysis", "reliability", "risk_coverage"):
@@ -147,8 +156,47 @@ def test_the_sweep_resumes_and_never_scores_test_rows(toy_arguments, tmp_path, m
     assert trials[0]["settings"] != trials[1]["settings"]
     assert whole["best"]["bayesian"] == min(trials, key=lambda x: x["nll"])["settings"]
     assert "k_permutations" in whole["best"]["bayesian"]
+    tuned = make_recipes({}, tmp_path / "whole" / "sweep_results.json")["bayesian"]
+    assert tuned.d_model == whole["recipes"]["bayesian"]["d_model"] == 16
     with pytest.raises(SystemExit, match="another seed"):
         hyperparameter_sweep.main([*arguments, str(tmp_path / "whole"), "--seed", "1"])
+
+
+def test_two_sweeps_share_a_folder(toy_arguments, tmp_path, monkeypatch):
+    arguments = [*toy_arguments, "--trials", "1", "--output", str(tmp_path), "--models"]
+
+    def validate(run):
+        run.folder.mkdir(parents=True)
+        if run.name == "bayesian":
+            hyperparameter_sweep.main([*arguments, "standard"])
+        return {"nll": 1.0}
+
+    monkeypatch.setattr(sweep, "_validate", validate)
+    hyperparameter_sweep.main([*arguments, "bayesian"])
+    assert set(read_json(tmp_path / "sweep_results.json")["trials"]) == {"bayesian", "standard"}
+
+
+def test_twenty_untidy_rows(toy_arguments, tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks._imdb.plots.draw_all", lambda *_: None)
+    monkeypatch.setattr("benchmarks._imdb.use_cases.active_learning", lambda _: {})
+    lines = [f"{x},{['=1+1', '$a$', 'b'][y]}\n" for x, y in zip(*make_rows(20), strict=True)]
+    (tmp_path / "train.csv").write_text("".join(["text,label\n", *lines]))
+    (tmp_path / "test.csv").write_text("".join(["text,label\n", lines[0], "w1,\n", *lines[1:4]]))
+    (tmp_path / "recipe.json").write_text('{"d_model": 12, "n_heads": 3, "epochs": 1}')
+    output = tmp_path / "out"
+    (output / "model_standard").mkdir(parents=True)
+    arguments = [*toy_arguments, "--data", str(tmp_path), "--output", str(output), "--use-cases"]
+    arguments += ["--recipe", str(tmp_path / "recipe.json"), "--drop-unlabelled"]
+    benchmark_transformer_comparison.main([*arguments, "--models", "naive_bayes"])
+
+    assert [x["row"] for x in read_predictions(output, "naive_bayes")] == ["0", "2", "3", "4"]
+    log = (output / "training.log").read_text()
+    assert "are left out" in log and "not in this report: model_standard" in log
+    report = (output / "BENCHMARK_REPORT.md").read_text(encoding="utf-8")
+    assert "also training texts" in report and "fitted to only 2 row" in report
+    assert "## Few training rows" in report
+    with pytest.raises(SystemExit, match="two --shift sets"):
+        benchmark_transformer_comparison.main(arguments + 2 * ["--shift", str(tmp_path), "train"])
 
 
 @pytest.mark.parametrize("name", ["checkpoint.pt", "scores.safetensors"])
