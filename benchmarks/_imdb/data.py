@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import hashlib
-import math
 from pathlib import Path
 from typing import Any
 
@@ -40,25 +39,21 @@ class Texts:
         ]
         return Texts(ids, self.labels, self.strings)
 
-    def split(self, share: float, seed: int) -> tuple["Texts", "Texts"]:
-        """The rest, and a stratified `share`, both shuffled."""
-        from sklearn.model_selection import train_test_split
+    def split(self, share: float) -> tuple["Texts", "Texts"]:
+        """The rest, and the first `share` of each class, both in file order.
 
+        Neighbouring rows tend to share a subject, as IMDB's share a film. Random rows would reward
+        memorising it, which is no help on a test set about other subjects.
+        """
         if not 0 < share < 1:
             raise DataError(f"the share of rows to hold out must be between 0 and 1, not {share}")
-        rows, labels = np.arange(len(self)), self.labels.numpy()
-        try:
-            rest, held = train_test_split(rows, test_size=share, stratify=labels, random_state=seed)
-        except ValueError as error:  # Some class cannot be on both sides: it stays in the rest.
-            classes = len(np.unique(labels))
-            if len(self) == classes:
-                raise DataError(
-                    f"{len(self)} rows of {classes} classes are too few to hold some out; use more"
-                ) from error
-            kept = max(classes, len(self) - math.ceil(share * len(self)))
-            parts = np.split(_stratified_order(labels, seed), [kept])
-            rest, held = map(np.random.default_rng(seed).permutation, parts)
-        return self.select(rest), self.select(held)
+        labels, held = self.labels.numpy(), np.zeros(len(self), dtype=bool)
+        for label in np.unique(labels):
+            rows = np.flatnonzero(labels == label)
+            held[rows[: min(max(round(share * len(rows)), 1), len(rows) - 1)]] = True
+        if not held.any():
+            raise DataError(f"{len(self)} rows of as many classes are too few to hold some out")
+        return self.select(np.flatnonzero(~held)), self.select(np.flatnonzero(held))
 
     def subset(self, count: int, seed: int) -> "Texts":
         return self.select(self.sample_rows(count, seed))

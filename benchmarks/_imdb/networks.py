@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bayesian_transformer import hf
 from bayesian_transformer.hf._inputs import length_batches
 from bayesian_transformer.learned_permutations import LearnedPermutationGenerator
-from benchmarks._imdb.data import Corpus, Texts
+from benchmarks._imdb.data import Corpus
 from benchmarks._imdb.recipe import Recipe
 from benchmarks._imdb.standard import StandardClassifier
 
@@ -20,11 +20,9 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "true_order": {"use_learned_permutations": False, "k_permutations": 1, "permutation_spread": 0},
 }
 NAMES = (*_VARIANTS, "standard")
-_SMOOTHING = 20  # texts; heavy, or a rare word would start as its own texts' label
 
 
-def build(name: str, recipe: Recipe, corpus: Corpus, texts: Texts, seed: int, device: str) -> Any:
-    """A new network, to be trained on `texts`."""
+def build(name: str, recipe: Recipe, corpus: Corpus, seed: int, device: str) -> Any:
     torch.manual_seed(seed)
     shared = "d_model n_heads k_permutations radius permutation_spread dropout word_dropout"
     settings = {key: getattr(recipe, key) for key in shared.split()} | _VARIANTS.get(name, {})
@@ -41,25 +39,7 @@ def build(name: str, recipe: Recipe, corpus: Corpus, texts: Texts, seed: int, de
         network = StandardClassifier(config, recipe.positions == "sinusoidal")
     else:
         network = hf.BayesianTransformerForSequenceClassification(config)
-    ratios = _class_ratios(texts, config.vocab_size, len(corpus.classes))
-    directions = torch.randn(len(corpus.classes), config.d_model) * config.initializer_range
-    with torch.no_grad():
-        network.embeddings.words.weight += recipe.class_prior * ratios.T @ directions
     return network.to(device)
-
-
-def _class_ratios(texts: Texts, tokens: int, classes: int) -> Tensor:
-    """(classes, tokens): naive Bayes' log probabilities, less their mean over the classes.
-
-    Embeddings that start with them need not learn each word's leaning from its few gradients.
-    """
-    pairs = zip(texts.ids, texts.labels.tolist(), strict=True)
-    cells = torch.cat([label * tokens + ids.unique() for ids, label in pairs])
-    counts = cells.bincount(minlength=classes * tokens).view(classes, tokens).double()
-    # Smoothing in proportion to a class's size leaves an unseen token at zero.
-    sizes = counts.sum(1, keepdim=True) + 1
-    logs = (counts / sizes + _SMOOTHING / sizes.mean()).log()
-    return (logs - logs.mean(0)).float()
 
 
 def loss(network: Any, ids: Tensor, real: Tensor | None, labels: Tensor) -> Tensor:

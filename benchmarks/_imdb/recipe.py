@@ -18,15 +18,14 @@ class Recipe:
     radius: int = 4
     permutation_spread: float = 0.4
     positions: str = "sinusoidal"  # of the standard model; or "none"
-    class_prior: float = 2.0  # the size of the class counts' part in the starting embeddings
     dropout: float = 0.1
     word_dropout: float = 0.1
-    epochs: int = 2
+    epochs: int = 3
     batch_size: int = 32
     lr: float = 2e-3
     embedding_lr: float = 1e-2
-    permutation_lr: float = 0.1
-    bias_lr: float = 0.02
+    permutation_lr: float = 0.01  # at 0.1, half of all neighbours drift apart
+    bias_lr: float = 0.002
     train_length: int = 512
     test_length: int = 2048
     validation_share: float = 0.08
@@ -74,16 +73,7 @@ QUICK = {
 # These choose the rows and tokens, on which all models must agree.
 _OF_DATA = ("train_length", "test_length", "validation_share", "train_rows", "test_rows")
 # Where a family's best settings on validation data differ from the defaults above.
-_TUNED: dict[str, dict[str, Any]] = {
-    "bayesian": {"permutation_lr": 0.01, "bias_lr": 0.002},
-    "standard": {
-        "positions": "none",
-        "lr": 1e-3,
-        "embedding_lr": 5e-3,
-        "dropout": 0.05,
-        "word_dropout": 0.2,
-    },
-}
+_TUNED: dict[str, dict[str, Any]] = {"bayesian": {}, "standard": {}}
 
 
 def make_recipes(base: dict[str, Any], path: Path | None = None) -> Recipes:

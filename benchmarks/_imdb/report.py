@@ -82,11 +82,6 @@ def _recipes(recipes: dict[str, dict[str, Any]]) -> str:
     if keys := [key for key in ours if ours[key] != theirs[key] and key not in used_by_one.split()]:
         pairs = ", ".join(f"`{key}` {ours[key]:g} and {theirs[key]:g}" for key in keys)
         sentences.append(f"The Bayesian and standard recipes differ in {pairs}.")
-    if ours["class_prior"] or theirs["class_prior"]:
-        sentences.append(
-            "The embeddings start with naive Bayes' class ratios from the training rows, times "
-            "`class_prior`."
-        )
     return " ".join(sentences)
 
 

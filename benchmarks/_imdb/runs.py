@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from benchmarks._files import atomic_path
 from benchmarks._imdb import naive_bayes, networks, training
-from benchmarks._imdb.data import DataError, Texts
+from benchmarks._imdb.data import DataError
 from benchmarks._imdb.recipe import Recipe
 from benchmarks._imdb.splits import Splits
 
@@ -57,14 +57,14 @@ class Run:
         digest = hashlib.sha256(inputs.encode()).hexdigest()[:8]
         return self.root / f"{self.name}-seed{self.seed}-{digest}"
 
-    def untrained(self, texts: Texts) -> Any:
+    def untrained(self) -> Any:
         corpus = self.splits.corpus
-        return networks.build(self.name, self.recipe, corpus, texts, self.seed, self.device)
+        return networks.build(self.name, self.recipe, corpus, self.seed, self.device)
 
     def trained(self) -> tuple[Any, list[dict[str, float]]]:
         """The network and its epochs' records. It trains only what no checkpoint holds."""
         splits = self.splits
-        network = self.untrained(splits.train)
+        network = self.untrained()
         with self._lock("training"):
             history = training.train(
                 network,

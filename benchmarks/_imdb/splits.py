@@ -23,7 +23,7 @@ class Splits:
 
 
 def make_splits(corpus: Corpus, recipe: Recipe) -> Splits:
-    train, validation = corpus.train.split(recipe.validation_share, _SEED)
+    train, validation = corpus.train.split(recipe.validation_share)
     train = train.subset(recipe.train_rows or len(train), _SEED)
     rows = corpus.test.sample_rows(recipe.test_rows or len(corpus.test), _SEED)
     scored = (train.subset(_SEEN_ROWS, _SEED), validation, corpus.test.select(rows))

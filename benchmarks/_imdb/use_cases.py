@@ -110,7 +110,7 @@ def _learn_actively(run: Run) -> Scores:
 
 
 def _fit(run: Run, texts: Texts) -> tuple[Any, float]:
-    network = run.untrained(texts)
+    network = run.untrained()
     training.train(network, texts, _for_rows(run.recipe, len(texts)), run.seed, title=run.title)
     return network, _predict(network, run.splits.test).accuracy()
 

@@ -15,7 +15,6 @@ from tests.transformer.hf.toy import WORDS, make_tokenizer
 datasets = pytest.importorskip("datasets")
 
 import pandas as pd  # noqa: E402
-from sklearn.model_selection import train_test_split  # noqa: E402
 
 from benchmarks._imdb import data  # noqa: E402
 from benchmarks._imdb.predictions import write_predictions  # noqa: E402
@@ -343,22 +342,20 @@ def rows_of(texts):
     return rows
 
 
-def test_split_is_scikit_learns():
-    texts = numbered(60, 30, 10)
-    expected = train_test_split(range(100), test_size=0.1, stratify=texts.labels, random_state=3)
-    assert list(map(rows_of, texts.split(0.1, 3))) == expected
+def test_split_holds_out_the_first_rows_of_each_class():
+    assert rows_of(numbered(60, 30, 10).split(0.1)[1]) == [0, 1, 2, 3, 4, 5, 60, 61, 62, 90]
 
 
-@pytest.mark.parametrize(("counts", "size"), [((2, 2), 1), ((19, 20, 1), 4), ((1, 1, 2), 1)])
+@pytest.mark.parametrize(("counts", "size"), [((2, 2), 2), ((19, 20, 1), 4), ((1, 1, 2), 1)])
 def test_a_tiny_split_keeps_every_class_for_training(counts, size):
-    rest, held = numbered(*counts).split(0.1, 0)
+    rest, held = numbered(*counts).split(0.1)
     assert (len(held), len(rest.labels.unique())) == (size, len(counts))
     assert sorted(rows_of(rest) + rows_of(held)) == list(range(sum(counts)))
 
 
 def test_too_few_rows_to_split():
-    with pytest.raises(data.DataError, match="2 rows of 2 classes are too few"):
-        numbered(1, 1).split(0.1, 0)
+    with pytest.raises(data.DataError, match="2 rows of as many classes are too few"):
+        numbered(1, 1).split(0.1)
 
 
 def test_subsets_are_stratified_and_in_file_order():

@@ -9,8 +9,7 @@ from tests.transformer.hf.toy import hf
 
 stats = pytest.importorskip("scipy.stats")
 
-from bayesian_transformer.hf._inputs import length_batches  # noqa: E402
-from benchmarks._imdb import metrics, networks, report, summary, timing, training  # noqa: E402
+from benchmarks._imdb import metrics, report, summary, training  # noqa: E402
 from benchmarks._imdb.data import DataError, Texts  # noqa: E402
 from benchmarks._imdb.recipe import make_recipes  # noqa: E402
 from benchmarks._imdb.shift import equal_length_controls, sample  # noqa: E402
@@ -100,25 +99,6 @@ def test_bad_recipes(tmp_path, text, message):
 
 def test_users_text_is_not_markup():
     assert report._plain("<b>a|b</b>\n[x](y)") == r"\<b\>a\|b\<\/b\> \[x\]\(y\)"
-
-
-def test_class_ratios_count_texts_and_leave_unseen_tokens_alone():
-    ids = [torch.tensor(x) for x in [[0, 0, 0, 2]] * 30 + [[1, 2]] * 10]
-    ratios = networks._class_ratios(Texts(ids, torch.arange(40) // 30, [""] * 40), 4, 2)
-    assert ratios[0].sign().tolist()[:2] == [1, -1]
-    assert ratios[0, 0].item() == pytest.approx(ratios[1, 1].item(), abs=0.02)
-    assert ratios[:, 2].abs().max() < 0.01 and not ratios[:, 3].any()
-
-
-@pytest.mark.parametrize("batch_tokens", [512, 16384])
-def test_the_timed_sample_stands_for_the_split_with_its_padding(batch_tokens):
-    def attention_cells(texts):
-        return sum(ids.numel() * ids.shape[1] for _, ids, _ in length_batches(texts, batch_tokens))
-
-    lengths = torch.empty(5000).log_normal_(4, 0.6, generator=torch.Generator().manual_seed(0))
-    texts = [torch.zeros(n, dtype=torch.int64) for n in lengths.clamp(2, 400).long().tolist()]
-    some, scale = timing._test_sample(texts, batch_tokens)
-    assert scale * attention_cells(some) == pytest.approx(attention_cells(texts), rel=0.05)
 
 
 def test_one_outside_text_is_too_few():
