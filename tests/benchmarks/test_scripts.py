@@ -193,7 +193,7 @@ def test_twenty_untidy_rows(toy_arguments, tmp_path, monkeypatch):
     log = (output / "training.log").read_text()
     assert "are left out" in log and "not in this report: model_standard" in log
     report = (output / "BENCHMARK_REPORT.md").read_text(encoding="utf-8")
-    assert "also training texts" in report and "fitted to only 2 row" in report
+    assert "also training texts" in report and "fitted to only 3 row" in report
     assert "## Few training rows" in report
     with pytest.raises(SystemExit, match="two --shift sets"):
         benchmark_transformer_comparison.main(arguments + 2 * ["--shift", str(tmp_path), "train"])
