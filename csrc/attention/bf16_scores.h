@@ -8,7 +8,8 @@ namespace bk::BK_ISA {
 // Each lane of a and b holds two bf16 numbers. Adds their two products to the sum.
 BK_INLINE void add_pair_products(Vec& sum, UVec a, UVec b) {
 #if defined(BK_AVX512)
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // the intrinsic needs another target
+  // The intrinsic needs another target. Being volatile keeps this behind the check of the CPU.
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
   // What the instruction does, for the C++ tests' 16-lane baseline. Subnormal numbers count as 0.
   const auto flushed = [](UVec x) { return bit_cast<Vec>((x & 255u << 23) != 0 ? x : UVec{}); };
