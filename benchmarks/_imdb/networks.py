@@ -37,8 +37,13 @@ def build(name: str, recipe: Recipe, corpus: Corpus, seed: int, device: str) -> 
     network: Any
     if name == "standard":
         network = StandardClassifier(config, recipe.positions == "sinusoidal")
+        attention = network
     else:
         network = hf.BayesianTransformerForSequenceClassification(config)
+        attention = network.layers[0].self_attn
+        bias = attention.averaging.position_bias.detach()
+        bias[bias != 0] = recipe.bias_peak
+    attention.out_proj.weight.detach().mul_(recipe.attention_gain)
     return network.to(device)
 
 

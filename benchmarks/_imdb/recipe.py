@@ -17,13 +17,17 @@ class Recipe:
     k_permutations: int = 5
     radius: int = 4
     permutation_spread: float = 0.4
+    # Both strengthen a token's neighbours at the start, so that features can learn phrases.
+    bias_peak: float = 8.0
+    attention_gain: float = 3.0  # on the output projection's starting weights
     positions: str = "sinusoidal"  # of the standard model; or "none"
     dropout: float = 0.1
     word_dropout: float = 0.1
     epochs: int = 3
     batch_size: int = 32
-    lr: float = 2e-3
-    embedding_lr: float = 1e-2
+    lr: float = 1e-3
+    embedding_lr: float = 1.5e-2
+    embedding_eps: float = 3e-3
     permutation_lr: float = 0.01  # at 0.1, half of all neighbours drift apart
     bias_lr: float = 0.002
     train_length: int = 512
@@ -48,6 +52,8 @@ class Recipe:
         for name in ("dropout", "word_dropout", "validation_share"):
             if getattr(self, name) >= 1:
                 raise DataError(f"the recipe's {name} is {getattr(self, name)}; expected under 1")
+        if not self.embedding_eps:
+            raise DataError("the recipe's embedding_eps is 0; expected a positive number")
         if self.d_model % self.n_heads:
             raise DataError(
                 f"the recipe's d_model is {self.d_model}; expected a multiple of {self.n_heads}"

@@ -78,8 +78,8 @@ def _recipes(recipes: dict[str, dict[str, Any]]) -> str:
     ours, theirs = recipes["bayesian"], recipes["standard"]
     positions = {"none": "no positions, so it ignores word order", "sinusoidal": "sinusoids"}
     sentences = [f"The standard model has {positions[theirs['positions']]}."]
-    used_by_one = "positions k_permutations radius permutation_spread permutation_lr bias_lr"
-    if keys := [key for key in ours if ours[key] != theirs[key] and key not in used_by_one.split()]:
+    of_one = "positions k_permutations radius permutation_spread bias_peak permutation_lr bias_lr"
+    if keys := [key for key in ours if ours[key] != theirs[key] and key not in of_one.split()]:
         pairs = ", ".join(f"`{key}` {ours[key]:g} and {theirs[key]:g}" for key in keys)
         sentences.append(f"The Bayesian and standard recipes differ in {pairs}.")
     return " ".join(sentences)

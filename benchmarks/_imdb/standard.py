@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from bayesian_transformer._linear import Stage
 from bayesian_transformer._pooling import linear_peaks
 from bayesian_transformer.hf import BayesianTransformerConfig
-from bayesian_transformer.hf._network import EMBEDDING_EPS
 from bayesian_transformer.hf._parts import WordEmbeddings
 
 _POSITION_SIZE = 0.34  # gives the sinusoids the deviation that the words start with
@@ -44,11 +43,13 @@ class StandardClassifier(nn.Module):
         self.dropout.train(self.training)
         return torch.stack(logits, 1)
 
-    def make_optimizer(self, lr: float, *, embedding_lr: float, **_: float) -> torch.optim.AdamW:
+    def make_optimizer(
+        self, lr: float, *, embedding_lr: float, embedding_eps: float, **_: float
+    ) -> torch.optim.AdamW:
         words = self.embeddings.words.weight
         groups = [
             {"params": [p for p in self.parameters() if p is not words], "lr": lr},
-            {"params": [words], "lr": embedding_lr, "eps": EMBEDDING_EPS},
+            {"params": [words], "lr": embedding_lr, "eps": embedding_eps},
         ]
         return torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
 

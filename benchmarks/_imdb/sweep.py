@@ -24,8 +24,10 @@ _RANDOM_TRIALS = 5  # before the sampler starts to model the results
 
 # A list holds choices, and a pair is a range on a log scale.
 _SHARED: dict[str, Any] = {
-    "lr": (5e-4, 8e-3),
+    "lr": (3e-4, 4e-3),
     "embedding_lr": (3e-3, 5e-2),
+    "embedding_eps": (3e-4, 1e-2),
+    "attention_gain": (1.0, 5.0),
     "dropout": [0.05, 0.1, 0.2],
     "word_dropout": [0.0, 0.1, 0.2],
 }

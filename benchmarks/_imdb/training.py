@@ -38,8 +38,8 @@ def batches(texts: Texts, size: int) -> Iterator[Batch]:
 
 
 def make_optimizer(network: Any, recipe: Recipe) -> torch.optim.Optimizer:
-    rates = {key: getattr(recipe, key) for key in ("embedding_lr", "permutation_lr", "bias_lr")}
-    return network.make_optimizer(recipe.lr, **rates)
+    keys = ("lr", "embedding_lr", "embedding_eps", "permutation_lr", "bias_lr")
+    return network.make_optimizer(**{key: getattr(recipe, key) for key in keys})
 
 
 def step(network: Any, optimizer: torch.optim.Optimizer, batch: Batch) -> Tensor:

@@ -19,9 +19,6 @@ from bayesian_transformer.hf._parts import PoolingLayer, WordEmbeddings
 from bayesian_transformer.hf._review import StoredThreshold
 from bayesian_transformer.hf._unfamiliarity import TokenCounts
 
-# Far above the gradient of a rare word, whose embedding Adam would otherwise move at full speed.
-EMBEDDING_EPS = 1e-4
-
 
 @dataclasses.dataclass
 class ClassifierOutput(ModelOutput):
@@ -148,10 +145,16 @@ class Network(PreTrainedModel):
         return (by_row * counted).sum() / divisor.clamp(min=1)
 
     def make_optimizer(
-        self, lr: float = 2e-3, *, embedding_lr: float = 1e-2, **rates: float
+        self,
+        lr: float = 2e-3,
+        *,
+        embedding_lr: float = 1e-2,
+        embedding_eps: float = 1e-3,
+        **rates: float,
     ) -> torch.optim.AdamW:
         """AdamW with a rate for each kind of weight, for `Trainer(optimizers=(this, None))`.
 
+        `embedding_eps` is far above a rare word's gradient, or Adam would memorise such words.
         `rates` go to `parameter_groups`: `permutation_lr`, `bias_lr` and `weight_decay` (0).
         """
         words = self.embeddings.words.weight
@@ -159,9 +162,8 @@ class Network(PreTrainedModel):
         for group in groups:
             group["params"] = [p for p in group["params"] if p is not words]
         embedding_lr = _validate.number("embedding_lr", embedding_lr, 0)
-        groups.append(
-            {"name": "embeddings", "params": [words], "lr": embedding_lr, "eps": EMBEDDING_EPS}
-        )
+        eps = _validate.positive("embedding_eps", embedding_eps)
+        groups.append({"name": "embeddings", "params": [words], "lr": embedding_lr, "eps": eps})
         return torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
 
 
