@@ -55,7 +55,9 @@ def test_every_route_gives_the_results_of_the_modules(monkeypatch, fused_calls, 
         assert not found[0][0][name][~MASK].any()
 
 
-@pytest.mark.parametrize("options", [{"norm_first": True}, {"activation": torch.sigmoid}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"norm_first": True}, {"activation": torch.sigmoid}], ids=lambda x: next(iter(x))
+)
 def test_other_architectures_ignore_what_padding_holds(options):
     layer = BayesianEncoderLayer(32, 4, 48, batch_first=True, **options)
     out = layer(nan_padded(), None, ~MASK)
