@@ -142,7 +142,8 @@ def _fixed_slots(logits: Tensor, eval_key: Tensor) -> Tensor:
     small = logits.is_cpu and logits.numel() <= _MOST_REMEMBERED_LOGITS
     if small and not torch.compiler.is_compiling():
         with contextlib.suppress(RuntimeError):  # torch.func may hide the values
-            content = logits.numpy().tobytes(), logits.shape, tuple(eval_key.tolist())
+            # A copy, since numpy() pins its storage, which FSDP must be able to free.
+            content = logits.clone().numpy().tobytes(), logits.shape, tuple(eval_key.tolist())
             return torch.from_numpy(_remembered_slots(*content))
     return _match(logits, eval_key)
 
