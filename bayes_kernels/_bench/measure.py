@@ -55,7 +55,11 @@ def seconds_per_call(work: Work, device: str, calls: int = 1) -> float:
 
 
 def interleaved(
-    works: Mapping[str, Work], device: str, seconds: float, probe: str | None = None
+    works: Mapping[str, Work],
+    device: str,
+    seconds: float,
+    probe: str | None = None,
+    fewest_rounds: int = 0,
 ) -> dict[str, list[float]]:
     """Seconds a call, for each round. All take turns, so that they share the machine's noise.
 
@@ -63,13 +67,14 @@ def interleaved(
     """
     warm_up = _WARM_UP_CALLS if device.startswith("cuda") else 1
     first = {name: seconds_per_call(work, device, warm_up) for name, work in works.items()}
-    if min(first[name] for name in works if name != probe) > _SLOW_SECONDS and warm_up == 1:
+    slow = min(first[name] for name in works if name != probe) > _SLOW_SECONDS
+    if slow and warm_up == 1 and fewest_rounds <= 1:
         return {name: [taken] for name, taken in first.items()}
     once = {name: seconds_per_call(work, device) for name, work in works.items()}
     calls = {name: max(1, round(_SAMPLE_SECONDS / once[name])) for name in works}
     times: dict[str, list[float]] = {name: [] for name in works}
     names, rounds, end = list(works), 0, time.perf_counter() + seconds
-    while rounds < _FEWEST_ROUNDS or time.perf_counter() < end:
+    while rounds < max(fewest_rounds, _FEWEST_ROUNDS) or time.perf_counter() < end:
         for name in names:
             times[name].append(seconds_per_call(works[name], device, calls[name]))
         names.append(names.pop(0))

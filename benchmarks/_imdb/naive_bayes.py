@@ -1,7 +1,9 @@
 """Logistic regression on word 1- and 2-grams, weighted by naive Bayes (Wang and Manning, 2012)."""
 
+import dataclasses
 import logging
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,35 +17,57 @@ log = logging.getLogger("imdb")
 
 _STRENGTHS = (0.03, 0.1, 0.3, 1.0)  # scikit-learn's C, chosen by validation accuracy
 _WORDS = r"[\w']+|[^\w\s]"
+_Line = tuple[np.ndarray, float]
 
 
-def fit_and_score(splits: Splits) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
+@dataclasses.dataclass(frozen=True)
+class Model:
     """It reads whole texts, however the recipe cuts them for the transformers."""
+
+    vectorizer: Any
+    lines: list[_Line]
+    strength: float
+
+    def __call__(self, strings: Sequence[str]) -> Tensor:
+        """(N, classes) logits."""
+        return _logits(self.vectorizer.transform(strings), self.lines)
+
+
+def fit(splits: Splits, strengths: Sequence[float] = _STRENGTHS) -> Model:
     from sklearn.feature_extraction.text import CountVectorizer
 
-    log.info("naive_bayes: fitting")
-    start = time.perf_counter()
     vectorizer = CountVectorizer(ngram_range=(1, 2), binary=True, token_pattern=_WORDS)
     try:
         train = vectorizer.fit_transform(splits.train.strings)
     except ValueError as error:
         raise DataError(f"naive_bayes finds no words in the training texts: {error}") from error
-    features = {key: vectorizer.transform(x.strings) for key, x in splits.scored().items()}
+    validation = vectorizer.transform(splits.validation.strings)
     labels, classes = splits.train.labels.numpy(), len(splits.corpus.classes)
     targets = [labels == c for c in ([1] if classes == 2 else range(classes))]
 
-    def accuracy(lines: list[tuple[np.ndarray, float]]) -> float:
-        guesses = _logits(features["validation"], lines).argmax(1)
+    def accuracy(model: Model) -> float:
+        guesses = _logits(validation, model.lines).argmax(1)
         return (guesses == splits.validation.labels).double().mean().item()
 
-    fits = {c: [_fit_line(train, target, c) for target in targets] for c in _STRENGTHS}
-    best = max(fits, key=lambda c: accuracy(fits[c]))
-    tensors = {key: {"pass_logits": _logits(x, fits[best])[:, None]} for key, x in features.items()}
-    parameters = len(targets) * (train.shape[1] + 1)
-    return tensors, {"parameters": parameters, "C": best, "seconds": time.perf_counter() - start}
+    models = (Model(vectorizer, [_fit_line(train, x, c) for x in targets], c) for c in strengths)
+    return max(models, key=accuracy)
 
 
-def _fit_line(features: Any, target: np.ndarray, strength: float) -> tuple[np.ndarray, float]:
+def fit_and_score(splits: Splits) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
+    log.info("naive_bayes: fitting")
+    start = time.perf_counter()
+    model = fit(splits)
+    tensors = {
+        key: {"pass_logits": model(x.strings)[:, None]} for key, x in splits.scored().items()
+    }
+    return tensors, {
+        "parameters": sum(len(weights) + 1 for weights, _ in model.lines),
+        "C": model.strength,
+        "seconds": time.perf_counter() - start,
+    }
+
+
+def _fit_line(features: Any, target: np.ndarray, strength: float) -> _Line:
     """One class against the rest: weights on the unscaled features, and an intercept."""
     from sklearn.linear_model import LogisticRegression
 
@@ -56,7 +80,7 @@ def _fit_line(features: Any, target: np.ndarray, strength: float) -> tuple[np.nd
     return model.coef_[0] * ratios, model.intercept_[0]
 
 
-def _logits(features: Any, lines: list[tuple[np.ndarray, float]]) -> Tensor:
+def _logits(features: Any, lines: list[_Line]) -> Tensor:
     margins = [features @ weights + intercept for weights, intercept in lines]
     if len(margins) == 1:
         margins.insert(0, np.zeros_like(margins[0]))

@@ -11,6 +11,10 @@ from benchmarks._imdb.use_cases import SMALL
 
 Results = dict[str, Any]
 _MISSING = "n/a"
+_OF_NAIVE_BAYES = (
+    "For naive Bayes the epoch is its whole fit, timed once on one thread, and both times include "
+    "splitting the text, which the transformers' do not. "
+)
 
 
 def markdown(results: Results) -> str:
@@ -171,7 +175,7 @@ def _cost(results: Results) -> list[str]:
         "A Bayesian row is `predict`, which takes each pass to the head; `forward` "
         "takes their mean, and gives the layer's own uncertainty. The standard model borrows "
         "`fused_linear` for its projections, dropout and norm; unfused, it has PyTorch's modules "
-        f"there. Measured on: {machine}.",
+        f"there. {_OF_NAIVE_BAYES if 'naive_bayes' in inference else ''}Measured on: {machine}.",
         "![Time](speedup_analysis.png)",
     ]
 

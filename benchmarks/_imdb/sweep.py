@@ -52,9 +52,13 @@ def sweep(
     """
     kept = {key: x for key, x in given.items() if key not in ("train_rows", "test_rows")}
     result = _start(output / FILE, splits, seed)
-    for family, recipe in recipes.items():
+    for family, given_recipe in recipes.items():
+        stored = result["recipes"].get(family, dataclasses.asdict(given_recipe))
+        # Every trial sets the searched settings, so a sweep outlives a change of their defaults.
+        defaults = (_SPACES[family].keys() & stored) - given.keys() - given.get(family, {}).keys()
+        recipe = given_recipe.with_changes({key: stored[key] for key in defaults})
         base = dataclasses.asdict(recipe)
-        if result["recipes"].get(family, base) != base:
+        if stored != base:
             raise DataError(f"{output / FILE} is of another recipe; pass another --output")
         done = result["trials"].get(family, [])
         while len(done) < trials:

@@ -6,6 +6,7 @@ The runs' own clocks are no basis for a ratio: they ran at different times, perh
 import copy
 import logging
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -15,7 +16,8 @@ from torch import Tensor
 
 from bayes_kernels._bench import measure
 from bayesian_transformer.hf._inputs import length_batches
-from benchmarks._imdb import networks, training
+from benchmarks._imdb import naive_bayes, networks, training
+from benchmarks._imdb.data import Texts
 from benchmarks._imdb.runs import Run
 from benchmarks._imdb.study import MEMBERS, Study
 
@@ -23,6 +25,7 @@ log = logging.getLogger("imdb")
 T = TypeVar("T")
 
 _BATCHES, _TEST_BATCHES = 8, 32
+_MOST_ROUNDS = 15
 _PLAIN = "standard/unfused"
 _WORK = Callable[[], object]
 
@@ -31,15 +34,19 @@ def time_rows(study: Study, rows: Sequence[str]) -> dict[str, dict[str, dict[str
     """For "epoch" and "inference", each contender's seconds for the whole split, and memory.
 
     A Bayesian row is timed through `predict`, and as "<row>/forward" through `forward`.
+    The "epoch" of naive Bayes is its whole fit.
     """
     log.info("Timing: the machine should be otherwise idle")
-    texts, scale = _test_sample(study.splits.test.ids, networks.batch_tokens(study.device))
+    sample, scale = _test_sample(study.splits.test, networks.batch_tokens(study.device))
+    texts, fits = sample.ids, {}
     epochs: dict[str, tuple[_WORK, float]] = {}
     inference: dict[str, _WORK] = {}
     for row in rows:
-        if row == "naive_bayes":
-            continue
         run = study.run(row, study.seeds[0])
+        if row == "naive_bayes":
+            model, fits[row] = _timed_fit(run)
+            inference[row] = partial(model, sample.strings)
+            continue
         network = run.trained()[0]
         if row == "mc_dropout":
             inference[row] = partial(networks.dropout_passes, network, texts, MEMBERS)
@@ -56,7 +63,26 @@ def time_rows(study: Study, rows: Sequence[str]) -> dict[str, dict[str, dict[str
             epochs[_PLAIN] = _training_sample(run, plain)
             inference[_PLAIN] = partial(networks.score, plain, texts)
     scaled = {name: (work, scale) for name, work in inference.items()}
-    return {"epoch": _measure(epochs, study.device), "inference": _measure(scaled, study.device)}
+    return {
+        "epoch": _measure(epochs, study.device) | fits,
+        "inference": _measure(scaled, study.device),
+    }
+
+
+def _timed_fit(run: Run) -> tuple[naive_bayes.Model, dict[str, Any]]:
+    """No sample stands for a fit, so it is run once, alone, and gets no ratio."""
+    strength, done = run.scores().facts["C"], []
+
+    def work() -> None:
+        start = time.perf_counter()
+        model = naive_bayes.fit(run.splits, [strength])
+        done.append((model, time.perf_counter() - start))
+
+    peak = measure.peak_bytes(work, "cpu")
+    if peak is None:  # then it has not run
+        work()
+    model, seconds = done[0]
+    return model, {"seconds": seconds, "rounds": 1, "peak_bytes": peak}
 
 
 def _spread(ordered: list[T], count: int) -> list[T]:
@@ -65,14 +91,14 @@ def _spread(ordered: list[T], count: int) -> list[T]:
     return [ordered[(2 * part + 1) * len(ordered) // (2 * count)] for part in range(count)]
 
 
-def _test_sample(texts: list[Tensor], batch_tokens: int) -> tuple[list[Tensor], float]:
+def _test_sample(texts: Texts, batch_tokens: int) -> tuple[Texts, float]:
     """Whole batches of every length, and how many times that the split is.
 
     Single texts of every length would be batched with far more padding than the split has.
     """
-    batches = [rows for rows, _, _ in length_batches(texts, batch_tokens)]
+    batches = [rows for rows, _, _ in length_batches(texts.ids, batch_tokens)]
     sample = _spread(batches, _TEST_BATCHES)
-    return [texts[row] for rows in sample for row in rows], len(batches) / len(sample)
+    return texts.select([row for rows in sample for row in rows]), len(batches) / len(sample)
 
 
 def _in_turn(members: list[Any], texts: list[Tensor]) -> list[Tensor]:
@@ -94,7 +120,10 @@ def _training_sample(run: Run, trained: Any) -> tuple[_WORK, float]:
 def _measure(works: dict[str, tuple[_WORK, float]], device: str) -> dict[str, dict[str, Any]]:
     if not works:
         return {}
-    times = measure.interleaved({name: work for name, (work, _) in works.items()}, device, 0)
+    # The smaller the sample's share of the split, the more rounds it can afford.
+    fewest = min(_MOST_ROUNDS, int(min(scale for _, scale in works.values()) / 4))
+    calls = {name: work for name, (work, _) in works.items()}
+    times = measure.interleaved(calls, device, 0, fewest_rounds=fewest)
     seconds = {name: [x * works[name][1] for x in rounds] for name, rounds in times.items()}
     found = {}
     for name, (work, _) in works.items():

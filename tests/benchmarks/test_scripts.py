@@ -17,7 +17,7 @@ from benchmarks import (  # noqa: E402
     run_multiple_benchmarks,
 )
 from benchmarks._imdb import networks, sweep, training  # noqa: E402
-from benchmarks._imdb.recipe import make_recipes  # noqa: E402
+from benchmarks._imdb.recipe import _TUNED, make_recipes  # noqa: E402
 from benchmarks._imdb.study import LABELS  # noqa: E402
 
 
@@ -59,7 +59,8 @@ def test_every_row_learns_and_is_reported(full):
         assert len(accuracies) == (1 if row in ("ensemble", "naive_bayes") else 2)
         assert min(accuracies) > 0.6, row
         assert f"{100 * sum(accuracies) / len(accuracies):.2f}" in report
-    assert set(results["timing"]["epoch"]) == {*networks.NAMES, "standard/unfused"}
+    assert set(results["timing"]["epoch"]) == {*networks.NAMES, "standard/unfused", "naive_bayes"}
+    assert all(results["timing"]["inference"][row]["seconds"] > 0 for row in LABELS)
     assert results["timing"]["inference"]["standard"]["over_standard"] == 1
     epoch_ratios = {x[1]: x[3] for x in (line.split("| ") for line in time_table(report))}
     assert [epoch_ratios[f"{LABELS[x]} "] for x in ("mc_dropout", "ensemble")] == ["1.00 ", "5.00 "]
@@ -174,6 +175,22 @@ def test_two_sweeps_share_a_folder(toy_arguments, tmp_path, monkeypatch):
     monkeypatch.setattr(sweep, "_validate", validate)
     hyperparameter_sweep.main([*arguments, "bayesian"])
     assert set(read_json(tmp_path / "sweep_results.json")["trials"]) == {"bayesian", "standard"}
+
+
+def test_a_sweep_resumes_after_the_defaults_are_retuned(toy_arguments, tmp_path, monkeypatch):
+    arguments = [*toy_arguments, "--models", "standard", "--output", str(tmp_path), "--trials"]
+    monkeypatch.setattr(
+        sweep, "_validate", lambda run: run.folder.mkdir(parents=True) or {"nll": 1}
+    )
+    with monkeypatch.context() as patch:
+        patch.setitem(_TUNED, "standard", {"attention_gain": 9.0})  # outside the searched range
+        hyperparameter_sweep.main([*arguments, "1"])
+    hyperparameter_sweep.main([*arguments, "2"])
+    first, _ = read_json(tmp_path / "sweep_results.json")["trials"]["standard"]
+    assert first["settings"]["attention_gain"] == 9
+    monkeypatch.setitem(_TUNED, "standard", {"batch_size": 7})  # which is not searched
+    with pytest.raises(SystemExit, match="another recipe"):
+        hyperparameter_sweep.main([*arguments, "3"])
 
 
 def test_twenty_untidy_rows(toy_arguments, tmp_path, monkeypatch):

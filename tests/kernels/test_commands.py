@@ -81,6 +81,7 @@ def test_a_quick_probe_does_not_make_a_slow_case_repeat(monkeypatch):
     monkeypatch.setattr(measure, "seconds_per_call", lambda work, device, calls=1: work())
     times = measure.interleaved({"slow": lambda: 9, "probe": lambda: 0.01}, "cpu", 0, "probe")
     assert times == {"slow": [9], "probe": [0.01]}
+    assert measure.interleaved({"slow": lambda: 9}, "cpu", 0, fewest_rounds=7) == {"slow": [9] * 7}
 
 
 def test_attention_scaling_writes_its_points_and_its_plot(tmp_path):
