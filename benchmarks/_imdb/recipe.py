@@ -79,7 +79,10 @@ QUICK = {
 # These choose the rows and tokens, on which all models must agree.
 _OF_DATA = ("train_length", "test_length", "validation_share", "train_rows", "test_rows")
 # Where a family's best settings on validation data differ from the defaults above.
-_TUNED: dict[str, dict[str, Any]] = {"bayesian": {}, "standard": {}}
+_TUNED: dict[str, dict[str, Any]] = {
+    "bayesian": {},
+    "standard": {"positions": "none", "lr": 2e-3, "word_dropout": 0.2, "embedding_eps": 1e-2},
+}
 
 
 def make_recipes(base: dict[str, Any], path: Path | None = None) -> Recipes:
