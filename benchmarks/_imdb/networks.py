@@ -68,7 +68,9 @@ def score(network: Any, texts: list[Tensor]) -> dict[str, Tensor]:
     """Uncalibrated `pass_logits` (N, passes, classes), and a Bayesian network's other scores."""
     if isinstance(network, StandardClassifier):
         return {"pass_logits": single_pass(network, texts).unsqueeze(1)}
-    out = network.predict(texts, batch_tokens=batch_tokens(device_of(network)))
+    device = device_of(network)  # On the CPU, its small default keeps the k passes in cache.
+    size = {} if device.type == "cpu" else {"batch_tokens": batch_tokens(device)}
+    out = network.predict(texts, **size)
     kept = ("pass_logits", "logits", "layer_uncertainty", "unfamiliarity")
     return {name: out[name].cpu() for name in kept if name in out}
 
@@ -86,7 +88,8 @@ def device_of(network: nn.Module) -> torch.device:
 
 
 def batch_tokens(device: torch.device | str) -> int:
-    return 2048 if torch.device(device).type == "cpu" else 65536
+    """On the CPU, 16,384 was the standard model's fastest of the sizes tried from 2,048 up."""
+    return 16384 if torch.device(device).type == "cpu" else 65536
 
 
 @torch.no_grad()

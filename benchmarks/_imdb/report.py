@@ -172,7 +172,8 @@ def _cost(results: Results) -> list[str]:
         "The trained networks take turns on a sample that covers all lengths, and the medians are "
         "scaled to the whole split. Peak memory is what that work adds to the loaded model and "
         f"optimiser. The ensemble's epoch is {MEMBERS} of the standard model's. "
-        "A Bayesian row is `predict`, which takes each pass to the head; `forward` "
+        "A Bayesian row is `predict`, which takes each pass to the head, in smaller batches on a "
+        "CPU; `forward` "
         "takes their mean, and gives the layer's own uncertainty. The standard model borrows "
         "`fused_linear` for its projections, dropout and norm; unfused, it has PyTorch's modules "
         f"there. {_OF_NAIVE_BAYES if 'naive_bayes' in inference else ''}Measured on: {machine}.",

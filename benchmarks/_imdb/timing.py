@@ -24,7 +24,7 @@ from benchmarks._imdb.study import MEMBERS, Study
 log = logging.getLogger("imdb")
 T = TypeVar("T")
 
-_BATCHES, _TEST_BATCHES = 8, 32
+_BATCHES, _TEST_BATCHES = 8, 8
 _MOST_ROUNDS = 15
 _PLAIN = "standard/unfused"
 _WORK = Callable[[], object]
