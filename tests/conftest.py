@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from bayes_kernels import _backends, _build
+from bayes_kernels._bench import measure
 from tests import tracing
 
 
@@ -35,3 +36,11 @@ def target(request, monkeypatch):
             pytest.skip(f"this CPU has no {chosen.isa}")
         monkeypatch.setenv("BAYES_KERNELS_ISA", chosen.isa)
     return chosen
+
+
+@pytest.fixture
+def quick_timings(monkeypatch):
+    """For tests that run a benchmark, and read none of its times."""
+    monkeypatch.setattr(measure, "_SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(measure, "_FEWEST_ROUNDS", 1)
+    monkeypatch.setattr(measure.gc, "collect", lambda: 0)
