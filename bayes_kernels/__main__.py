@@ -3,20 +3,20 @@
 import argparse
 import sys
 
-from bayes_kernels import _check, _info
-from bayes_kernels._bench import command as bench
+from bayes_kernels._tools import check, info
+from bayes_kernels._tools.bench import command as bench
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bayes_kernels")
     commands = parser.add_subparsers(required=True, metavar="command")
-    info = commands.add_parser("info", help="show the backends, and why any is missing")
-    info.set_defaults(run=lambda args: _info.info())
+    facts = commands.add_parser("info", help="show the backends, and why any is missing")
+    facts.set_defaults(run=lambda args: info.info())
     build = commands.add_parser("build", help="compile the kernels now, not on first use")
-    build.set_defaults(run=lambda args: _info.build())
+    build.set_defaults(run=lambda args: info.build_all())
     parity = commands.add_parser("check", help="compare every backend with float64")
-    _check.add_arguments(parity)
-    parity.set_defaults(run=_check.run)
+    check.add_arguments(parity)
+    parity.set_defaults(run=check.run)
     timing = commands.add_parser("bench", help="check parity, then time against PyTorch")
     bench.add_arguments(timing)
     timing.set_defaults(run=bench.run)

@@ -9,9 +9,9 @@ from typing import Any
 if not __package__:  # Run as a script: make `benchmarks` importable.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from bayes_kernels import _info
-from bayes_kernels._bench import attention, command
-from bayes_kernels._bench.case import Case, Settings
+from bayes_kernels._tools import info
+from bayes_kernels._tools.bench import attention, command
+from bayes_kernels._tools.bench.case import Case, Settings
 from benchmarks._files import atomic_path, write_json
 
 RESULTS = Path(__file__).resolve().parent / "results"
@@ -92,7 +92,7 @@ def main(argv: list[str] | None = None) -> None:
     base = dataclasses.replace(BASE, n=args.n)
     report = {
         "format_version": 1,
-        "machine": _info.machine(base.device),
+        "machine": info.machine(base.device),
         "settings": dataclasses.asdict(base) | {"dtype": "float32"},
         "against_n": [
             measure(dataclasses.replace(base, n=n), args.seconds) for n in sorted(args.lengths)

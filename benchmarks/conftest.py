@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bayes_kernels._bench import measure
+from bayes_kernels._tools.bench import measure
 
 
 @pytest.fixture

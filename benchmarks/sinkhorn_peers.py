@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_kernels._bench import assignment, command, sinkhorn
-from bayes_kernels._bench.case import Case, Settings
-from bayes_kernels._bench.sinkhorn import N_ITERS, Sampler, sampler
+from bayes_kernels._tools.bench import assignment, command, sinkhorn
+from bayes_kernels._tools.bench.case import Case, Settings
+from bayes_kernels._tools.bench.sinkhorn import N_ITERS, Sampler, sampler
 
 
 def pygmtools_sinkhorn(scores: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from bayes_kernels._bench import all_cases
-from bayes_kernels._bench.case import Settings
+from bayes_kernels._tools.bench import all_cases
+from bayes_kernels._tools.bench.case import Settings
 
 CASES = all_cases(Settings("cuda" if torch.cuda.is_available() else "cpu"))
 

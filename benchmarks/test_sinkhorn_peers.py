@@ -6,8 +6,8 @@ import torch
 
 from bayes_kernels import linear_assignment
 from bayes_kernels import sinkhorn as our_sinkhorn
-from bayes_kernels._bench import assignment, sinkhorn
-from bayes_kernels._bench.case import Settings
+from bayes_kernels._tools.bench import assignment, sinkhorn
+from bayes_kernels._tools.bench.case import Settings
 from benchmarks.sinkhorn_peers import ASSIGNMENT_PEERS, SINKHORN_PEERS
 
 SETTINGS = Settings("cuda" if torch.cuda.is_available() else "cpu")

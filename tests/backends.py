@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from bayes_kernels import _backends
+from bayes_kernels._runtime import backends
 
 ISAS = ("avx512", "avx2", "neon", "baseline")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -25,7 +25,7 @@ class Target:
 def targets(op, *, every_isa=True, reference=True):
     """Parameters for the indirect fixture `target`: each backend of the op, on each device."""
     found = [Target("reference"), Target("reference", "cuda")] if reference else []
-    for backend in _backends.fused(op):
+    for backend in backends.fused(op):
         if backend == "cpu":
             found += [Target("cpu", isa=isa) for isa in (ISAS if every_isa else [None])]
         else:

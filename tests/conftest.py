@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from bayes_kernels import _backends, _build
-from bayes_kernels._bench import measure
+from bayes_kernels._runtime import backends, build
+from bayes_kernels._tools.bench import measure
 from tests import tracing
 
 
@@ -32,7 +32,7 @@ def target(request, monkeypatch):
     """A tests.backends.Target, with its instruction set selected."""
     op, chosen = request.param
     if chosen.isa:
-        if chosen.isa not in _build.load(_backends.module(op, "cpu").LIBRARY).isas():
+        if chosen.isa not in build.load(backends.module(op, "cpu").LIBRARY).isas():
             pytest.skip(f"this CPU has no {chosen.isa}")
         monkeypatch.setenv("BAYES_KERNELS_ISA", chosen.isa)
     return chosen

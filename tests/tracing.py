@@ -8,7 +8,7 @@ import contextlib
 import re
 import sys
 
-from bayes_kernels import _backends
+from bayes_kernels._runtime import backends
 from tests.processes import ROOT
 
 _UNTRACED = re.compile(
@@ -45,9 +45,9 @@ def paused_unless_needed(test):
         yield
         return
     # These are imported on first use, and their top-level lines run only then.
-    for op in _backends.OPS:
-        for backend in _backends.fused(op):
-            _backends.module(op, backend)
+    for op in backends.OPS:
+        for backend in backends.fused(op):
+            backends.module(op, backend)
     measurement.stop()
     try:
         yield

@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from bayes_kernels import _info
+from bayes_kernels._tools import info
 from benchmarks._files import atomic_path, write_json
 from benchmarks._imdb import command, exports, plots, report, shift, summary, timing, use_cases
 from benchmarks._imdb.data import DataError, load_corpus, load_outside
@@ -136,7 +136,7 @@ def _results(study: Study, outcomes: dict[str, list[Outcome]]) -> dict[str, Any]
             "test_rows": len(splits.test),
             "test_rows_in_file": len(corpus.test),
         },
-        "machine": _info.machine(study.device),
+        "machine": info.machine(study.device),
         "seeds": study.seeds,
         "recipes": {family: dataclasses.asdict(x) for family, x in study.recipes.items()},
         "models": models,

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from bayes_kernels._bench import measure
+from bayes_kernels._tools.bench import measure
 from bayesian_transformer.hf._inputs import length_batches
 from benchmarks._imdb import naive_bayes, networks, training
 from benchmarks._imdb.data import Texts

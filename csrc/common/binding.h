@@ -10,7 +10,7 @@ namespace bk {
 
 namespace py = pybind11;
 
-// Reads None, or the (address, dtype, strides) that bayes_kernels._native.view makes.
+// Reads None, or the (address, dtype, strides) that bayes_kernels._runtime.native.view makes.
 inline View to_view(py::handle source) {
   View view;
   if (source.is_none()) return view;

@@ -7,7 +7,7 @@
 
 namespace bk {
 
-// In the order of _DTYPES in bayes_kernels/_native.py.
+// In the order of _DTYPES in bayes_kernels/_runtime/native.py.
 enum class Dtype { f32, bf16, f16, f64, boolean, i64 };
 
 // A tensor of up to five dimensions. Strides count elements; an absent tensor has no data.

@@ -24,7 +24,7 @@ def toy_arguments(tmp_path_factory):
     options = {"--data": "data", "--tokenizer": "tokenizer", "--recipe": "recipe.json"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", root / "cache")
-        patch.setattr("bayes_kernels._bench.measure._SAMPLE_SECONDS", 0)
-        patch.setattr("bayes_kernels._bench.measure._FEWEST_ROUNDS", 1)
-        patch.setattr("bayes_kernels._bench.measure.gc.collect", lambda: 0)  # slow beside a toy
+        patch.setattr("bayes_kernels._tools.bench.measure._SAMPLE_SECONDS", 0)
+        patch.setattr("bayes_kernels._tools.bench.measure._FEWEST_ROUNDS", 1)
+        patch.setattr("bayes_kernels._tools.bench.measure.gc.collect", lambda: 0)
         yield [word for option, name in options.items() for word in (option, str(root / name))]

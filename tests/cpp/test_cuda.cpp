@@ -5,7 +5,8 @@
 #define BK_MOST_SHARED_BYTES (1024 + 32 * 70)
 #define BK_MOST_BLOCKS 2
 #define BK_MOST_THREADS 64
-#include "cuda/kernels.cu"
+#include "assignment/cuda/kernels.cu"
+#include "sinkhorn/cuda/kernels.cu"
 
 namespace {
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 import triton
 
-from bayes_kernels._attention import fused
-from bayes_kernels._attention.problem import Problem
-from bayes_kernels._attention.triton import layout
+from bayes_kernels._ops.attention import fused
+from bayes_kernels._ops.attention.problem import Problem
+from bayes_kernels._ops.attention.triton import layout
 from tests.gpu_checks.driver import stand_in
 
 FORWARD = ["prepare_tables", "attention_forward"]
@@ -134,7 +134,7 @@ def test_fp32_follows_pytorchs_tf32_setting(tf32):
 
 
 def test_importing_the_package_does_not_import_triton():
-    script = "import sys, bayes_kernels._attention.triton; sys.exit('triton' in sys.modules)"
+    script = "import sys, bayes_kernels._ops.attention.triton; sys.exit('triton' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

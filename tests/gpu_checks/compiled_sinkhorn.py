@@ -4,8 +4,8 @@ import pytest
 import torch
 import triton
 
-from bayes_kernels._sinkhorn.problem import Problem
-from bayes_kernels._sinkhorn.triton import launch
+from bayes_kernels._ops.sinkhorn.problem import Problem
+from bayes_kernels._ops.sinkhorn.triton import launch
 from tests.gpu_checks.driver import SHARED_MEMORY, stand_in
 
 N_ITERS = 20

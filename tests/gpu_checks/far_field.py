@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from bayes_kernels._attention import triton as backend
-from bayes_kernels._attention.triton import layout
+from bayes_kernels._ops.attention import triton as backend
+from bayes_kernels._ops.attention.triton import layout
 from tests.kernels.attention.cases import Case
 
 BF16, FP16 = torch.bfloat16, torch.float16

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from triton.runtime.errors import InterpreterError
 
-from bayes_kernels._attention import triton as backend
-from bayes_kernels._attention.triton import launch, layout, prepare, softmax, tiles
-from bayes_kernels._bench.attention import _direct_share
+from bayes_kernels._ops.attention import triton as backend
+from bayes_kernels._ops.attention.triton import launch, layout, prepare, softmax, tiles
+from bayes_kernels._tools.bench.attention import _direct_share
 from tests.backends import Target
 from tests.gpu_checks.far_field import BF16, FP16, FarField, cancelling, small
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from bayes_kernels import sinkhorn
-from bayes_kernels._sinkhorn.triton import launch, tiles
+from bayes_kernels._ops.sinkhorn.triton import launch, tiles
 from tests.backends import Target
 from tests.kernels.sinkhorn import oracle
 from tests.kernels.sinkhorn import test_parity as parity

@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from bayes_kernels._bench import all_cases, gpu
-from bayes_kernels._bench.case import Settings, Workload
+from bayes_kernels._tools.bench import all_cases, gpu
+from bayes_kernels._tools.bench.case import Settings, Workload
 
 SMALL = {"SHORT": (2, 2, 24, 16), "LONG": (1, 2, 40, 16), "SINKHORN": (2, 8), "ASSIGNMENT": (3, 9)}
 PLAIN = {"one plain call", "5 PyTorch passes", "5 FlexAttention passes"}

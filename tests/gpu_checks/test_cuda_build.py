@@ -8,17 +8,18 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from bayes_kernels import _backends, _build, _cuda, linear_assignment
-from bayes_kernels._assignment import fused
-from bayes_kernels._native import view
+from bayes_kernels import linear_assignment
+from bayes_kernels._ops.assignment import fused
+from bayes_kernels._runtime import backends, build, cuda
+from bayes_kernels._runtime.native import view
 
 
 @pytest.fixture(autouse=True)
 def an_h100_and_an_empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("BAYES_KERNELS_CACHE", str(tmp_path))
-    monkeypatch.setattr(_cuda, "_capabilities", lambda: {(9, 0)})
-    monkeypatch.setattr(_cuda, "_load", functools.cache(_cuda._load.__wrapped__))
-    monkeypatch.setattr(_backends, "_warned", set())
+    monkeypatch.setattr(cuda, "_capabilities", lambda: {(9, 0)})
+    monkeypatch.setattr(cuda, "_load", functools.cache(cuda._load.__wrapped__))
+    monkeypatch.setattr(backends, "_warned", set())
 
 
 @pytest.fixture
@@ -28,24 +29,24 @@ def no_nvcc(monkeypatch, tmp_path):
 
 def test_each_set_of_architectures_has_its_own_cache_entry():
     sets = [{(8, 0)}, {(9, 0)}, {(8, 0), (9, 0)}]
-    assert len({_build.cached_path(_cuda.library(one)) for one in sets}) == 3
+    assert len({build.cached_path(cuda.library("assignment", one)) for one in sets}) == 3
 
 
 def test_an_old_gpu_is_named(monkeypatch):
-    monkeypatch.setattr(_cuda, "_capabilities", lambda: {(7, 5), (9, 0)})
-    assert "compute capability 7.5" in _cuda.why_missing()
+    monkeypatch.setattr(cuda, "_capabilities", lambda: {(7, 5), (9, 0)})
+    assert "compute capability 7.5" in cuda.why_missing("assignment")
 
 
 def test_without_nvcc_the_named_backend_is_refused(no_nvcc):
     with pytest.raises(RuntimeError, match="nvcc was not found"):
-        _backends.resolve("linear_assignment", "cuda", "cuda", torch.float32)
+        backends.resolve("linear_assignment", "cuda", "cuda", torch.float32)
 
 
 def test_without_nvcc_one_warning_names_the_fallback_and_its_cost(no_nvcc):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for dtype in (torch.float32, torch.float64):
-            _backends.resolve("linear_assignment", None, "cuda", dtype)
+            backends.resolve("linear_assignment", None, "cuda", dtype)
     (warning,) = caught
     for words in ("nvcc was not found", "CUDA_HOME", "solved on the CPU", "waits for the GPU"):
         assert words in str(warning.message)
@@ -59,7 +60,7 @@ def test_without_nvcc_matchings_go_to_the_cpu_kernel_and_back(no_nvcc, monkeypat
         return cost.new_empty(cost.shape[:-1], dtype=torch.int64)
 
     monkeypatch.setattr(fused, "run", solve)
-    monkeypatch.setattr(_backends.module("linear_assignment", "cpu"), "why_missing", lambda: None)
+    monkeypatch.setattr(backends.module("linear_assignment", "cpu"), "why_missing", lambda: None)
     with FakeTensorMode(), pytest.warns(RuntimeWarning, match="nvcc"):
         columns = linear_assignment(torch.empty(2, 3, 3, device="cuda"), maximize=True, check=False)
     assert columns.is_cuda and calls == [("cpu", True, False, "cpu")]
@@ -68,17 +69,17 @@ def test_without_nvcc_matchings_go_to_the_cpu_kernel_and_back(no_nvcc, monkeypat
 @pytest.mark.skipif(torch.version.cuda is not None, reason="the GPU tests make the real build")
 def test_the_library_builds_loads_and_reports_a_failed_launch(monkeypatch, tmp_path):
     """The real build, but that torch's two CUDA libraries, which it never calls, are empty."""
-    if _cuda._toolkit() is None:
+    if cuda._toolkit() is None:
         pytest.skip("nvcc is not installed")
     for name in ("c10_cuda", "torch_cuda"):
         subprocess.run(["ar", "rc", tmp_path / f"lib{name}.a"], check=True)
     monkeypatch.setenv("LIBRARY_PATH", str(tmp_path))
-    assert _cuda.why_missing() is None
+    assert cuda.why_missing("assignment") is None
 
-    module, nothing = _cuda._load(), view(torch.empty(0, 1, 1))
+    module, nothing = cuda._load("assignment"), view(torch.empty(0, 1, 1))
     with pytest.raises(RuntimeError, match=r"the CUDA launch failed: \w"):
         module.solve(module.Batch(0, 1, 1, 0, 0), nothing, False, nothing)  # no blocks
 
-    _cuda._load.cache_clear()
+    cuda._load.cache_clear()
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert _cuda.why_missing() is None  # a cached build needs no nvcc
+    assert cuda.why_missing("assignment") is None  # a cached build needs no nvcc

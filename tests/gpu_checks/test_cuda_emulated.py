@@ -1,6 +1,7 @@
 """The CUDA backend from Python down, on CPU tensors: real wrappers and bindings, emulated GPU."""
 
 import contextlib
+import functools
 import math
 import types
 from pathlib import Path
@@ -8,27 +9,33 @@ from pathlib import Path
 import pytest
 import torch
 
-from bayes_kernels import _build, _cuda, linear_assignment
-from bayes_kernels._assignment import cuda
-from bayes_kernels._sinkhorn import reference
-from bayes_kernels._sinkhorn.problem import Problem
+from bayes_kernels import linear_assignment
+from bayes_kernels._ops.assignment import cuda as solver
+from bayes_kernels._ops.sinkhorn import cuda_sampler, reference
+from bayes_kernels._ops.sinkhorn.problem import Problem
+from bayes_kernels._runtime import build, cuda
 from tests.backends import Target
 from tests.kernels.assignment import test_parity as parity
 from tests.kernels.sinkhorn import oracle
 from tests.kernels.sinkhorn.cases import assert_best_permutations
 
 EMULATOR = Path(__file__).parents[1] / "cpp" / "emulator"
-LIBRARY = _build.Library(
-    "emulated_cuda", ("cuda/bindings.cpp", str(EMULATOR / "kernels.cpp")), (str(EMULATOR), "cuda")
-)
+
+
+@functools.cache
+def load_emulated(op):
+    units = (f"{op}/cuda/bindings.cpp", str(EMULATOR / "kernels.cpp"))
+    folders = (str(EMULATOR), "assignment/cuda", "sinkhorn/cuda")
+    return build.load(build.Library(f"emulated_{op}", units, folders))
+
+
 EMULATED = Target("cuda", "cpu")
 
 
 @pytest.fixture(autouse=True)
 def emulated(monkeypatch):
-    module = _build.load(LIBRARY)
-    monkeypatch.setattr(_cuda, "_load", lambda: module)
-    monkeypatch.setattr(cuda, "DEVICE", "cpu")
+    monkeypatch.setattr(cuda, "_load", load_emulated)
+    monkeypatch.setattr(solver, "DEVICE", "cpu")
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=0))
 
@@ -63,7 +70,7 @@ def test_strides():
 
 def sample(scores, key, noise_scale):
     out = scores.new_empty(3, *scores.shape)
-    _cuda.sample_hard(scores, key, noise_scale, out)
+    cuda_sampler.sample_hard(scores, key, noise_scale, out)
     return out
 
 

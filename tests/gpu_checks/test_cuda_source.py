@@ -35,7 +35,7 @@ class Project:
         shutil.copytree(ROOT / "csrc", self.sources, copy_function=shutil.copy, dirs_exist_ok=True)
 
     def plant(self, name, sound, broken):
-        path = self.sources / "cuda" / name
+        (path,) = (x for x in self.sources.glob(f"*/cuda/{name}") if sound in x.read_text())
         assert path.read_text().count(sound) == 1
         path.write_text(path.read_text().replace(sound, broken))
 

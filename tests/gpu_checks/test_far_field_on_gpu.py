@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bayes_kernels._attention.triton import layout
+from bayes_kernels._ops.attention.triton import layout
 from tests.backends import Target
 from tests.gpu_checks.far_field import FarField, cancelling, collect_flags
 

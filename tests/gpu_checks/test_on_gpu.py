@@ -5,16 +5,10 @@ import contextlib
 import pytest
 import torch
 
-from bayes_kernels import (
-    _backends,
-    _cuda,
-    gumbel_sinkhorn,
-    linear_assignment,
-    permuted_attention,
-    sinkhorn,
-)
+from bayes_kernels import gumbel_sinkhorn, linear_assignment, permuted_attention, sinkhorn
 from bayes_kernels.__main__ import main
-from bayes_kernels._bench.gpu import graphed
+from bayes_kernels._runtime import backends, cuda
+from bayes_kernels._tools.bench.gpu import graphed
 from bayesian_transformer import BayesianExpectationTransformerLayer
 from tests.backends import Target
 from tests.kernels.assignment.test_parity import COSTS
@@ -147,10 +141,10 @@ def test_without_nvcc_there_is_one_warning_and_the_same_results(monkeypatch):
         scores = torch.randn(3, 40, 40, device="cuda")
         return gumbel_sinkhorn(scores, n_samples=2, hard=True), linear_assignment(scores.round())
 
-    assert _cuda.why_missing() is None
+    assert cuda.why_missing("sinkhorn") is None
     wanted = results()
-    monkeypatch.setattr(_cuda, "_load", lambda: "nvcc was not found.")
-    monkeypatch.setattr(_backends, "_warned", set())
+    monkeypatch.setattr(cuda, "_load", lambda op: "nvcc was not found.")
+    monkeypatch.setattr(backends, "_warned", set())
     with pytest.warns(RuntimeWarning, match="solved on the CPU") as caught:
         torch.testing.assert_close(results(), wanted, atol=0, rtol=0)
     assert sum("nvcc" in str(warning.message) for warning in caught) == 1

@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from bayes_kernels import _build, _native, permuted_attention
-from bayes_kernels._bench.measure import thread_count
+from bayes_kernels import permuted_attention
+from bayes_kernels._runtime import build, native
+from bayes_kernels._tools.bench.measure import thread_count
 from tests import processes
 from tests.backends import Target
 from tests.kernels.attention.cases import Case
@@ -25,12 +26,12 @@ extern "C" __attribute__((visibility("default"))) PyObject* PyInit_bayes_kernels
   return PyModule_Create(&definition);
 }
 """
-TINY = _build.Library("tiny", ("tiny/unit.cpp",), ("tiny",))
+TINY = build.Library("tiny", ("tiny/unit.cpp",), ("tiny",))
 LOAD = f"""
 import pathlib, sys
-from bayes_kernels import _build
-_build.SOURCES = pathlib.Path(sys.argv[1])
-print("loaded", _build.load(_build.{TINY!r}).__doc__)
+from bayes_kernels._runtime import build
+build.SOURCES = pathlib.Path(sys.argv[1])
+print("loaded", build.load(build.{TINY!r}).__doc__)
 """
 ATTEND = """
 import torch, warnings
@@ -52,13 +53,13 @@ def sources(tmp_path, monkeypatch):
     (folder / "common").mkdir(parents=True)
     (folder / "tiny").mkdir()
     (folder / "tiny/unit.cpp").write_text(SOURCE)
-    monkeypatch.setattr(_build, "SOURCES", folder)
+    monkeypatch.setattr(build, "SOURCES", folder)
     monkeypatch.setenv("BAYES_KERNELS_CACHE", str(tmp_path / "cache folder"))
     return folder
 
 
 def load_afresh():
-    return _build._load_once.__wrapped__(TINY)
+    return build._load_once.__wrapped__(TINY)
 
 
 def test_after_a_killed_build_one_of_four_processes_builds(sources, tmp_path):
@@ -80,7 +81,7 @@ def test_after_a_killed_build_one_of_four_processes_builds(sources, tmp_path):
     ]
     assert all("loaded ANSWER" in output for output in outputs)
     assert sum("compiling" in output for output in outputs) == 1
-    assert not list(_build.cache_folder().glob("*.build-*"))
+    assert not list(build.cache_folder().glob("*.build-*"))
 
 
 def test_builds_without_ninja_on_the_path_and_with_spaces_in_torchs(sources, tmp_path, monkeypatch):
@@ -98,8 +99,8 @@ def test_builds_without_ninja_on_the_path_and_with_spaces_in_torchs(sources, tmp
 
 
 def test_the_cache_follows_the_source_and_torch_and_needs_no_compiler(sources, monkeypatch):
-    _build.cache_folder().mkdir()
-    _build.cached_path(TINY).write_bytes(b"damaged")
+    build.cache_folder().mkdir()
+    build.cached_path(TINY).write_bytes(b"damaged")
     assert load_afresh().__doc__ == "ANSWER"
     (sources / "tiny/unit.cpp").write_text(SOURCE.replace("ANSWER", "CHANGED"))
     assert load_afresh().__doc__ == "CHANGED"
@@ -161,7 +162,7 @@ def test_a_new_thread_honours_the_thread_count():
     case, seen = Case(), []
     with thread_count(3):
         thread = threading.Thread(
-            target=lambda: seen.extend([_native.threads(), case.run(Target("cpu"))])
+            target=lambda: seen.extend([native.threads(), case.run(Target("cpu"))])
         )
         thread.start()
         thread.join()

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from bayes_kernels import _backends
 from bayes_kernels.__main__ import main
+from bayes_kernels._runtime import backends
 
 
 def check(capsys, *arguments):
@@ -16,7 +16,7 @@ def test_every_op_passes_on_the_cpu(capsys):
     status, lines = check(capsys, "--device", "cpu")
     assert status == 0 and lines[-1] == f"{len(lines) - 2} passed, 0 failed, 0 missing, on cpu"
     checked = {tuple(line.split()[:2]) for line in lines[1:-1]}
-    assert checked == {(op, backend) for op in _backends.OPS for backend in ("reference", "cpu")}
+    assert checked == {(op, backend) for op in backends.OPS for backend in ("reference", "cpu")}
 
 
 def crash(*arguments):
@@ -34,7 +34,7 @@ def crash(*arguments):
     ids=["value", "gradient", "crash", "matching"],
 )
 def test_a_planted_bug_fails(capsys, monkeypatch, op, function, spoil):
-    kernels = _backends.module(op, "cpu")
+    kernels = backends.module(op, "cpu")
     sound = getattr(kernels, function)
     monkeypatch.setattr(kernels, function, lambda *args: (sound(*args), spoil(*args)))
     status, lines = check(capsys, "--device", "cpu", "--op", op)
@@ -45,7 +45,7 @@ def test_a_planted_bug_fails(capsys, monkeypatch, op, function, spoil):
 @pytest.mark.parametrize(("arguments", "status"), [((), 0), (("--device", "cpu"), 1)])
 def test_a_missing_backend_fails_if_its_device_was_named(capsys, monkeypatch, arguments, status):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    monkeypatch.setattr(_backends.module("sinkhorn", "cpu"), "why_missing", lambda: "no compiler")
+    monkeypatch.setattr(backends.module("sinkhorn", "cpu"), "why_missing", lambda: "no compiler")
     actual, lines = check(capsys, "--op", "sinkhorn", *arguments)
     assert actual == status and "MISSING: no compiler" in lines[-2] and "1 missing" in lines[-1]
 

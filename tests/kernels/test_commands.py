@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from bayes_kernels.__main__ import main
-from bayes_kernels._attention import cpu
-from bayes_kernels._bench import all_cases, attention, command, measure, roofline
-from bayes_kernels._bench.case import Case, Settings, Workload
+from bayes_kernels._ops.attention import cpu
+from bayes_kernels._tools.bench import all_cases, attention, command, measure, roofline
+from bayes_kernels._tools.bench.case import Case, Settings, Workload
 from benchmarks import attention_scaling
 from tests import processes, tracing
 

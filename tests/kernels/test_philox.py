@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bayes_kernels._philox import draw_key, philox
+from bayes_kernels._runtime.philox import draw_key, philox
 
 # Counter, key and result of philox4x32-10, from the file kat_vectors of Random123.
 KNOWN_ANSWERS = [

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from bayes_kernels._bench import padded
-from bayes_kernels._bench.case import Settings
+from bayes_kernels._tools.bench import padded
+from bayes_kernels._tools.bench.case import Settings
 from bayesian_transformer import BayesianEncoderLayer, _block, _linear
 from tests.transformer.test_layer import gradients, lengths_mask, make_layer
 

@@ -1,2 +1,3 @@
 // The CUDA kernels as plain C++, for building their Python module on the emulator.
-#include "cuda/kernels.cu"
+#include "assignment/cuda/kernels.cu"
+#include "sinkhorn/cuda/kernels.cu"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bayes_kernels import linear_assignment
-from bayes_kernels._bench.measure import thread_count
+from bayes_kernels._tools.bench.measure import thread_count
 from tests.backends import on
 from tests.kernels.assignment.test_parity import COSTS, DTYPES, matched_costs
 

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.nn.functional import scaled_dot_product_attention
 
 from bayes_kernels import permuted_attention
-from bayes_kernels._bench.measure import thread_count
+from bayes_kernels._tools.bench.measure import thread_count
 from tests.backends import Target, on
 from tests.kernels.attention.cases import Case
 

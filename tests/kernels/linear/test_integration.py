@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from bayes_kernels import fused_linear
-from bayes_kernels._bench.measure import thread_count
-from bayes_kernels._philox import draw_key
+from bayes_kernels._runtime.philox import draw_key
+from bayes_kernels._tools.bench.measure import thread_count
 from tests.kernels.linear.cases import make, results
 
 on_cpu = functools.partial(fused_linear, backend="cpu")

@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from bayes_kernels import gumbel_sinkhorn, linear_assignment, sinkhorn
-from bayes_kernels._bench.measure import thread_count
+from bayes_kernels._tools.bench.measure import thread_count
 from tests.backends import on
 from tests.kernels.sinkhorn import oracle
 from tests.kernels.sinkhorn.cases import value_and_gradient

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from bayes_kernels import gumbel_sinkhorn
-from bayes_kernels._philox import philox
-from bayes_kernels._sinkhorn import api, reference
-from bayes_kernels._sinkhorn.problem import Problem
+from bayes_kernels._ops.sinkhorn import api, reference
+from bayes_kernels._ops.sinkhorn.problem import Problem
+from bayes_kernels._runtime.philox import philox
 from tests.backends import on
 from tests.kernels.sinkhorn import oracle
 

@@ -1,0 +1,135 @@
+"""The public function."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from bayes_kernels._ops.attention import checks, fused, reference
+from bayes_kernels._ops.attention.problem import MAX_FUSED_HEAD_SIZE, Problem
+from bayes_kernels._runtime import backends
+from bayes_kernels._runtime.philox import draw_key
+
+
+@overload
+def permuted_attention(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, bias: Tensor,
+    attn_mask: Tensor | None = ..., dropout_p: float = ..., is_causal: bool = ..., *,
+    scale: float | None = ..., reduce: Literal["mean", "none"] = ...,
+    relaxed: Tensor | None = ..., ranks: Tensor | None = ..., query_mask: Tensor | None = ...,
+    backend: str | None = ...,
+) -> Tensor: ...  # fmt: skip
+
+
+@overload
+def permuted_attention(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, bias: Tensor,
+    attn_mask: Tensor | None = ..., dropout_p: float = ..., is_causal: bool = ..., *,
+    scale: float | None = ..., reduce: Literal["mean_var"],
+    relaxed: Tensor | None = ..., ranks: Tensor | None = ..., query_mask: Tensor | None = ...,
+    backend: str | None = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+
+
+def permuted_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    bias: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    reduce: str = "mean",
+    relaxed: Tensor | None = None,
+    ranks: Tensor | None = None,
+    query_mask: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Self-attention with a relative-position bias, under k orders of the tokens.
+
+    Pass m is `softmax_j(scale * q_i . k_j + bias[h, R + slot_j - slot_i] + mask[i, j]) @ value`,
+    where `slot = positions[m]`. A query with nothing to attend to gives zeros.
+
+    Args:
+        query, key, value: (B, H, n, d), of one floating dtype.
+        positions: (k, n) or (k, B, n) integers. `positions[m, i]` is token i's slot in pass m.
+        bias: (H, 2R+1). Offsets beyond R get none.
+        attn_mask, dropout_p, is_causal, scale: as in `scaled_dot_product_attention`, in the
+            original token order. A mask and `is_causal` may be combined. The passes share one
+            dropout mask. With a (B, 1, 1, n) mask, padded keys cost no work.
+        reduce: "mean" gives (B, H, n, d); "mean_var" gives that and the population variance over
+            the passes, in at least fp32; "none" gives (k, B, H, n, d).
+        relaxed: (k, N, N), whose values are unused. Entry `[m, ranks[i] % N, ranks[j] % N]`
+            receives the derivative for putting token i in token j's slot, within each block of
+            N ranks.
+        ranks: (B, n), numbering each sample's real tokens, with -1 for padding. Default 0...n-1.
+        query_mask: (B, n) boolean. Where it is False the results are zero, no gradient flows
+            from them, and the query may hold anything. On the CPU those rows cost no work.
+        backend: None for the fastest that fits, or the name of one, which never falls back.
+    """
+    checks.check_tensors(
+        {"query": query, "key": key, "value": value, "positions": positions, "bias": bias},
+        optional={
+            "attn_mask": attn_mask,
+            "relaxed": relaxed,
+            "ranks": ranks,
+            "query_mask": query_mask,
+        },
+    )
+    query, key, value = _autocast(query), _autocast(key), _autocast(value)
+    attn_mask = None if attn_mask is None else _autocast(attn_mask)
+    checks.check_inputs(query, key, value, positions, bias)
+    checks.check_mask(attn_mask, query)
+    checks.check_query_mask(query_mask, query)
+    checks.check_relaxed(relaxed, ranks, query, positions)
+    checks.check_options(dropout_p, scale, reduce)
+    batch, _, n, head_size = query.shape
+
+    obstacle = None
+    if head_size > MAX_FUSED_HEAD_SIZE:
+        obstacle = f"a head size above {MAX_FUSED_HEAD_SIZE}"
+    elif attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled():
+        obstacle = "an attn_mask that requires a gradient"
+    backend = backends.choose("permuted_attention", backend, query, obstacle)
+
+    if relaxed is None or not torch.is_grad_enabled():
+        relaxed = ranks = None
+    elif ranks is None:
+        ranks = torch.arange(n, device=query.device).expand(batch, n)
+    problem = Problem(
+        query,
+        key,
+        value,
+        bias.to(torch.promote_types(query.dtype, torch.float32)),
+        relaxed,
+        (positions if positions.dim() == 3 else positions.unsqueeze(1)).long(),
+        None if ranks is None else ranks.long(),
+        None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.dim())],
+        draw_key(query.device) if dropout_p > 0 else None,
+        float(dropout_p),
+        bool(is_causal),
+        head_size**-0.5 if scale is None else float(scale),
+        reduce,
+    )
+    out, var = _run(problem, query_mask, backend)
+    return (out, var) if reduce == "mean_var" else out
+
+
+def _run(p: Problem, query_mask: Tensor | None, backend: str) -> tuple[Tensor, Tensor]:
+    if query_mask is None or backend == "cpu":
+        p = p._replace(query_mask=query_mask)
+        return reference.run(p) if backend == "reference" else fused.run(*p, backend)[:2]
+    wanted = query_mask[:, None, :, None]
+    out, var = _run(p._replace(query=p.query.where(wanted, 0)), None, backend)
+    return out.where(wanted, 0), var.where(wanted, 0) if p.reduce == "mean_var" else var
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """Casts as PyTorch's attention does. Done here so that the bias keeps its precision."""
+    if not x.is_floating_point() or x.dtype == torch.float64 or x.is_meta:
+        return x
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x

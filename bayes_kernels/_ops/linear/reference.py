@@ -1,0 +1,37 @@
+"""The definition, in plain PyTorch."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bayes_kernels._ops.attention.problem import dropout_scale, dropout_threshold
+from bayes_kernels._ops.linear.problem import Problem
+from bayes_kernels._runtime.philox import philox
+
+
+def run(p: Problem) -> Tensor:
+    def masked(x: Tensor) -> Tensor:
+        return x if p.mask is None else x.where(p.mask.unsqueeze(-1), 0)
+
+    x = _dropout(masked(p.input), p.input_dropout_p, p.dropout_key, stream=0)
+    x = functional.linear(x, p.weight, p.bias)
+    x = _dropout(x.relu() if p.relu else x, p.dropout_p, p.dropout_key, stream=1)
+    if p.residual is not None:
+        x = x + masked(p.residual)
+    if p.norm_weight is not None:
+        x = functional.layer_norm(x, x.shape[-1:], p.norm_weight, p.norm_bias, p.eps)
+    return masked(x)
+
+
+def _dropout(x: Tensor, p: float, key: Tensor | None, stream: int) -> Tensor:
+    """With the bits that csrc/linear/cpu/dropout.h describes."""
+    if key is None or p == 0:
+        return x
+    width = x.shape[-1]
+    groups = (width + 127) // 128
+    row = torch.arange(x.numel() // width, device=x.device).view(-1, 1, 1)
+    counter = torch.arange(groups * 16, device=x.device).view(groups, 16)
+    words = philox(key, counter, row & 0xFFFFFFFF, row >> 32, torch.full_like(row, stream))
+    fields = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(3)  # (rows, groups, 16, 8)
+    bits = fields.transpose(2, 3).flatten(1)[:, :width].reshape(x.shape)
+    return torch.where(bits >= dropout_threshold(p), x * dropout_scale(p), 0)

@@ -1,0 +1,10 @@
+"""The Triton backend, with no fallback for the CUDA C++ kernel that draws its hard samples."""
+
+from bayes_kernels._ops.sinkhorn import cuda_sampler, triton
+from bayes_kernels._ops.sinkhorn.triton import DEVICE, DTYPES, backward, empty_saved, forward
+
+__all__ = ["DEVICE", "DTYPES", "backward", "empty_saved", "forward", "why_missing"]
+
+
+def why_missing() -> str | None:
+    return triton.why_missing() or cuda_sampler.why_missing()

@@ -1,0 +1,32 @@
+"""The Triton kernels, which docs/gpu.md explains. Triton is imported on the first call."""
+
+from torch import Tensor
+
+from bayes_kernels._ops.sinkhorn import cuda_sampler, reference
+from bayes_kernels._ops.sinkhorn.problem import Problem
+from bayes_kernels._runtime.triton import DEVICE, DTYPES, on_device_of, why_missing
+
+__all__ = ["DEVICE", "DTYPES", "backward", "empty_saved", "forward", "why_missing"]
+
+
+def empty_saved(p: Problem) -> Tensor:
+    return p.scores.new_empty(0)  # the backward pass runs the iterations again
+
+
+def forward(p: Problem, out: Tensor, saved: Tensor) -> None:
+    from bayes_kernels._ops.sinkhorn.triton import launch
+
+    if not p.hard:
+        with on_device_of(out):
+            launch.forward(p, out)
+    elif out.is_cuda and cuda_sampler.why_missing() is None:
+        cuda_sampler.sample_hard(p.scores, p.key, p.noise_scale, out)
+    else:  # linear_assignment warns, and names its fallback
+        out.copy_(reference.matching(reference.noisy_scores(p), solver=None))
+
+
+def backward(p: Problem, saved: Tensor, grad_out: Tensor, grad: Tensor) -> None:
+    from bayes_kernels._ops.sinkhorn.triton import launch
+
+    with on_device_of(grad):
+        launch.backward(p, grad_out, grad)

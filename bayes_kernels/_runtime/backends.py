@@ -1,0 +1,112 @@
+"""Chooses the backend of a call.
+
+An op's folder has `reference.py`, and a module for each fused backend that it lists in
+`BACKENDS`, fastest first. Such a module imports without its toolchain, and defines:
+
+- `DEVICE`: the type of device on which it is a default;
+- `DTYPES`: the dtypes that it takes;
+- `why_missing() -> str | None`: the cause and the cure if it cannot run here. It may build.
+"""
+
+import functools
+import importlib
+import os
+import warnings
+from types import ModuleType
+
+import torch
+
+from bayes_kernels._runtime.library import in_forward_mode
+
+NAMES = ("reference", "cpu", "triton", "cuda")
+# Each op's folder, by its public name.
+OPS = {
+    "permuted_attention": "attention",
+    "sinkhorn": "sinkhorn",
+    "gumbel_sinkhorn": "sinkhorn",
+    "linear_assignment": "assignment",
+    "fused_linear": "linear",
+}
+
+_warned: set[str] = set()
+
+
+def fused(op: str) -> tuple[str, ...]:
+    """The op's fused backends, fastest first."""
+    return _package(op).BACKENDS
+
+
+@functools.cache
+def _package(op: str) -> ModuleType:
+    return importlib.import_module(f"bayes_kernels._ops.{OPS[op]}")
+
+
+@functools.cache
+def module(op: str, backend: str) -> ModuleType:
+    return importlib.import_module(f"bayes_kernels._ops.{OPS[op]}.{backend}")
+
+
+def choose(op: str, backend: str | None, like: torch.Tensor, obstacle: str | None = None) -> str:
+    """The backend for inputs like this one. `obstacle` is what only the reference supports."""
+    if in_forward_mode():
+        obstacle = "forward-mode differentiation"
+    if torch.compiler.is_compiling():
+        from bayes_kernels._runtime.backends_traced import resolve_while_tracing
+
+        if torch._C._are_functorch_transforms_active():  # it has no public counterpart
+            obstacle = "torch.func transforms inside torch.compile"
+        return resolve_while_tracing(op, backend, like.device.type, like.dtype, obstacle)
+    return resolve(op, backend, like.device.type, like.dtype, obstacle)
+
+
+def resolve(
+    op: str, backend: str | None, device: str, dtype: torch.dtype, obstacle: str | None = None
+) -> str:
+    backend = _from_environment(op) if backend is None else backend
+    if backend is None:
+        return "reference" if obstacle else _fastest(op, device, dtype)
+    if backend == "reference":
+        return backend
+    if backend not in fused(op):
+        known = ", ".join(map(repr, ("reference", *fused(op))))
+        raise ValueError(f"backend is {backend!r}; {op} has {known}, or None for the fastest")
+    kernels = module(op, backend)
+    interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if device != kernels.DEVICE and not interpreted:
+        obstacle = f"tensors on {device}; it runs on {kernels.DEVICE}"
+    elif dtype not in kernels.DTYPES:
+        obstacle = f"{dtype}; it takes {', '.join(map(str, kernels.DTYPES))}"
+    if obstacle:
+        raise ValueError(
+            f"backend {backend!r} of {op} does not support {obstacle}. "
+            "Use backend=None or 'reference'."
+        )
+    if reason := kernels.why_missing():
+        raise RuntimeError(f"backend {backend!r} of {op} is unavailable: {reason}")
+    return backend
+
+
+def _from_environment(op: str) -> str | None:
+    """BAYES_KERNELS_BACKEND names the backend of every op that has one of that name."""
+    name = os.environ.get("BAYES_KERNELS_BACKEND")
+    if name and name not in NAMES:
+        raise ValueError(f"BAYES_KERNELS_BACKEND is {name!r}; expected one of {', '.join(NAMES)}")
+    return name if name in ("reference", *fused(op)) else None
+
+
+def _fastest(op: str, device: str, dtype: torch.dtype) -> str:
+    for name in fused(op):
+        kernels = module(op, name)
+        if device != kernels.DEVICE or dtype not in kernels.DTYPES:
+            continue
+        reason = kernels.why_missing()
+        if reason is None:
+            return name
+        if reason not in _warned:
+            _warned.add(reason)
+            warnings.warn(
+                f"bayes_kernels is using a much slower backend than {name!r}, because {reason}",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+    return "reference"

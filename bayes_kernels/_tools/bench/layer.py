@@ -1,0 +1,150 @@
+"""The full layer against `nn.TransformerEncoderLayer` of the same size."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from bayes_kernels._runtime import backends
+from bayes_kernels._tools.bench.case import Case, Settings, Workload, parity_error
+from bayesian_transformer import BayesianExpectationTransformerLayer
+
+Baselines = dict[str, Callable[[], object]]
+_SORTED = "standard, length-sorted"
+
+
+class Batch(NamedTuple):
+    x: Tensor
+    upstream: Tensor  # the gradient of the layer's output
+    real: Tensor | None  # padding is on the right
+
+    def lengths(self) -> Tensor:
+        size, n, _ = self.x.shape
+        return torch.full((size,), n) if self.real is None else self.real.sum(1).cpu()
+
+    def part(self, rows: Tensor, n: int) -> "Batch":
+        x = self.x.detach()[rows, :n].requires_grad_(self.x.requires_grad)
+        return Batch(x, self.upstream[rows, :n], None if self.real is None else self.real[rows, :n])
+
+    def by_length(self) -> list["Batch"]:
+        """The same samples in eight batches of like lengths, which leaves little padding."""
+        lengths = self.lengths()
+        return [self.part(rows, int(lengths[rows].max())) for rows in lengths.argsort().chunk(8)]
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    for batch, n in settings.shapes((32, 128), (8, 512)):
+        prepare = functools.partial(inference, settings, batch, n)
+        yield Case(f"layer inference with uncertainty, B={batch} n={n}", prepare)
+    for batch, n in settings.shapes((32, 128)):
+        for dropout in (0.2, 0.0):  # with dropout, PyTorch's CPU attention leaves its fast kernel
+            prepare = functools.partial(training, settings, batch, n, dropout)
+            yield Case(f"layer training step, dropout {dropout}, B={batch} n={n}", prepare)
+
+
+def _bayesian(s: Settings, dropout: float, learned: bool = True) -> nn.Module:
+    config = {
+        "d_model": s.heads * s.head_size,
+        "n_heads": s.heads,
+        "k_permutations": s.passes,
+        "radius": s.radius,
+        "dropout": dropout,
+        "use_learned_permutations": learned,
+    }
+    layer = BayesianExpectationTransformerLayer(config)
+    nn.init.normal_(layer.self_attn.averaging.position_bias, std=2)
+    return layer.to(s.device, s.dtype)
+
+
+def _standard(s: Settings, dropout: float) -> nn.TransformerEncoderLayer:
+    width = s.heads * s.head_size
+    layer = nn.TransformerEncoderLayer(width, s.heads, 4 * width, dropout, batch_first=True)
+    return layer.to(s.device, s.dtype)
+
+
+def _tokens(s: Settings, batch: int, n: int) -> Tensor:
+    return torch.randn(batch, n, s.heads * s.head_size, device=s.device, dtype=s.dtype)
+
+
+def _workload(
+    run: Callable[[Batch], list[Tensor]], batch: Batch, baselines: Baselines, products: int
+) -> Workload:
+    """`products` is how often each of the forward pass's matrix products is paid for."""
+    x, real = batch.x, batch.real
+
+    def check() -> float:
+        # The reference's memory is quadratic.
+        sample = batch.part(torch.arange(min(2, len(x))), 1024)
+        torch.manual_seed(0)
+        actual = run(sample)
+        torch.manual_seed(0)
+        with mock.patch.dict(os.environ, BAYES_KERNELS_BACKEND="reference"):
+            return parity_error(actual, run(sample), x.dtype)
+
+    lengths, width = batch.lengths().double(), x.shape[2]
+    flops = products * float((24 * lengths * width**2 + 4 * lengths**2 * width).sum())
+    notes: dict[str, object] = {} if real is None else {"padding": f"{1 - real.float().mean():.0%}"}
+    backend = backends.choose("permuted_attention", None, x)
+    return Workload(backend, lambda: run(batch), baselines, check, notes, flops, 2 * x.nbytes)
+
+
+def inference(s: Settings, size: int, n: int, real: Tensor | None = None) -> Workload:
+    layer, standard = _bayesian(s, 0.1).eval(), _standard(s, 0.1).eval()
+    batch = Batch(_tokens(s, size, n), _tokens(s, size, n), real)
+
+    @torch.inference_mode()
+    def run(one: Batch) -> list[Tensor]:
+        out = layer(one.x, one.real, return_uncertainty=True)
+        return [out["hidden_states"], out["uncertainty"]["total"]]
+
+    @torch.inference_mode()
+    def run_standard(module: nn.Module, *batches: Batch) -> list[Tensor]:
+        return [_hidden(module, one) for one in batches]
+
+    baselines: Baselines = {"standard layer": functools.partial(run_standard, standard, batch)}
+    if real is not None:
+        encoder = nn.TransformerEncoder(standard, 1).eval()  # which drops the padding by itself
+        baselines["standard, nested tensors"] = functools.partial(run_standard, encoder, batch)
+        baselines[_SORTED] = functools.partial(run_standard, standard, *batch.by_length())
+    return _workload(run, batch, baselines, products=1)
+
+
+def training(
+    s: Settings, size: int, n: int, dropout: float, real: Tensor | None = None
+) -> Workload:
+    upstream = _tokens(s, size, n) * (1 if real is None else real.unsqueeze(2))
+    batch = Batch(_tokens(s, size, n).requires_grad_(), upstream, real)
+
+    def stepper(layer: nn.Module) -> Callable[..., list[Tensor]]:
+        # A rate of zero does an update's work, and leaves the weights alone for the parity check.
+        optimizer = torch.optim.Adam(layer.parameters(), lr=0.0, eps=1e-4, fused=True)
+
+        def step(*batches: Batch) -> list[Tensor]:
+            optimizer.zero_grad()
+            for one in batches:
+                one.x.grad = None
+                hidden = _hidden(layer, one)
+                hidden.backward(one.upstream)
+            optimizer.step()
+            return [hidden]
+
+        return step
+
+    standard = stepper(_standard(s, dropout))
+    baselines: Baselines = {"standard layer": functools.partial(standard, batch)}
+    if real is not None:
+        baselines[_SORTED] = functools.partial(standard, *batch.by_length())
+    elif dropout:
+        sampled = stepper(_bayesian(s, dropout, learned=False))
+        baselines["sampled permutations"] = functools.partial(sampled, batch)
+    return _workload(stepper(_bayesian(s, dropout)), batch, baselines, products=3)
+
+
+def _hidden(layer: nn.Module, batch: Batch) -> Tensor:
+    if isinstance(layer, BayesianExpectationTransformerLayer):
+        return layer(batch.x, batch.real)["hidden_states"]
+    return layer(batch.x, src_key_padding_mask=None if batch.real is None else ~batch.real)

@@ -1,0 +1,24 @@
+// The Python module of linear_assignment. bayes_kernels/_ops/assignment/ checks the arguments.
+#include "api.h"
+#include "common/binding.h"
+
+namespace bk {
+
+static void solve(int64_t count, int64_t rows, int64_t columns, py::handle cost, bool maximize,
+                  py::handle out, const std::string& isa, int threads) {
+  const AssignmentProblem problem{count, rows, columns, to_view(cost), maximize};
+  int64_t* const matches = to_view(out).as<int64_t>();
+  const Kernels& kernels = kernels_for(isa);
+  const py::gil_scoped_release unlocked;
+  kernels.solve(problem, matches, threads);
+}
+
+}  // namespace bk
+
+PYBIND11_MODULE(BK_MODULE, m) {
+  bk::bind_isas(m);
+  m.def("solve", bk::solve);
+  m.def("multiply_add", [](int64_t rounds, const std::string& isa, int threads) {
+    return bk::kernels_for(isa).multiply_add(rounds, threads);
+  });
+}

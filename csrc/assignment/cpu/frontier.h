@@ -1,0 +1,87 @@
+// The columns' distances in blocks, with each block's least, so that finding the nearest column
+// does not read them all.
+#pragma once
+
+#include "assignment/cpu/costs.h"
+
+namespace bk::BK_ISA {
+
+class Frontier {
+ public:
+  explicit Frontier(int64_t width)
+      : width_(width), blocks_(ceil_div(width, kBlock)), distance_(blocks_ * kBlock),
+        least_(round_up(blocks_, kBlock)), free_(blocks_) {
+    std::fill_n(+distance_, blocks_ * kBlock, kDoubleInf);
+    std::fill_n(+least_, round_up(blocks_, kBlock), kDoubleInf);
+  }
+
+  void free_all() { std::fill_n(+free_, blocks_, ~0u); }
+  void take(uint32_t j) { free_[j / kBlock] &= ~(1u << j % kBlock); }
+
+  // Shortens all the distances by paths through a row. The first scan replaces them.
+  template <bool First, class T>
+  BK_INLINE void scan(const T* costs, const double* price, double offset) {
+    double *distance = distance_, *least = least_;
+    int64_t j = 0;
+    for (const int64_t whole = width_ - kBlock; j <= whole; j += kBlock)
+      *least++ = shorten<First>(costs + j, price + j, offset, distance + j, 0, kBlock)[0];
+    if (j < width_) *least = shorten<First>(costs, price, offset, distance, j, width_)[0];
+  }
+
+  BK_INLINE void offer(uint32_t j, double through) {
+    const double old = distance_[j], least = least_[j / kBlock];
+    const double now = through < old ? through : old;
+    distance_[j] = now;
+    least_[j / kBlock] = now < least ? now : least;
+  }
+
+  BK_INLINE void settle(uint32_t j) {
+    distance_[j] = kSettled;
+    least_[j / kBlock] = spread_min(least_of(distance_ + j / kBlock * kBlock))[0];
+  }
+
+  BK_INLINE DVec least_distance() const {
+    DVec least = least_of(least_);
+    for (int64_t b = kBlock; b < blocks_; b += kBlock) least = min(least_of(least_ + b), least);
+    return spread_min(least);
+  }
+
+  // The column to settle, of those at this finite distance.
+  BK_INLINE int32_t column_at(DVec distance) const {
+    int32_t best = -1;
+    for (int64_t group = (blocks_ - 1) / kBlock * kBlock; group >= 0; group -= kBlock)
+      for (uint32_t blocks = equal_in(least_ + group, distance); blocks;) {
+        const int64_t b = group + highest(blocks);
+        blocks ^= 1u << highest(blocks);
+        const uint32_t tied = equal_in(distance_ + b * kBlock, distance);
+        if (tied & free_[b]) return b * kBlock + highest(tied & free_[b]);
+        best = std::max<int32_t>(best, b * kBlock + highest(tied));
+      }
+    return best;
+  }
+
+ private:
+  static constexpr int kBlock = 32;  // a bit for each in a word
+
+  static BK_INLINE int highest(uint32_t bits) { return 31 - __builtin_clz(bits); }
+
+  static BK_INLINE DVec least_of(const double* block) {
+    DVec least[2] = {splat_double(kDoubleInf), splat_double(kDoubleInf)};
+    BK_UNROLL for (int k = 0; k < kBlock / kDoubleLanes; ++k)
+      least[k % 2] = min(load_doubles(block + k * kDoubleLanes), least[k % 2]);
+    return min(least[0], least[1]);
+  }
+
+  static BK_INLINE uint32_t equal_in(const double* block, DVec x) {
+    uint32_t bits = 0;
+    BK_UNROLL for (int k = 0; k < kBlock; k += kDoubleLanes)
+      bits |= equal_lanes(load_doubles(block + k), x) << k;
+    return bits;
+  }
+
+  const int64_t width_, blocks_;
+  Buffer<double> distance_, least_;
+  Buffer<uint32_t> free_;
+};
+
+}  // namespace bk::BK_ISA

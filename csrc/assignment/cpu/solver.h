@@ -1,0 +1,142 @@
+// Exact assignment by shortest augmenting paths.
+//
+// Each column has a price, and each matched row has its lowest cost less price at its own column.
+#pragma once
+
+#include "assignment/cpu/full_search.h"
+#include "assignment/cpu/shortlist_search.h"
+
+namespace bk::BK_ISA {
+
+template <class T>
+class Solver {
+ public:
+  // Needs rows <= columns.
+  Solver(int64_t rows, int64_t columns)
+      : costs_(rows, columns), minima_(costs_.width), matched_(columns), row_of_(columns),
+        column_of_(rows), steps_(rows) {
+    if (columns < kShortlistsFrom) full_.reset(new FullSearch<T>(costs_));
+    else shortlisted_.reset(new ShortlistSearch<T>(costs_));
+  }
+
+  // The caller fills in width() costs for each row, with +inf beyond the last column.
+  T* row(int64_t i) const { return costs_.row(i); }
+  int64_t width() const { return costs_.width; }
+  int32_t column_of(int64_t i) const { return column_of_[i]; }
+
+  // False if the costs hold NaN or -inf, or no matching avoids +inf.
+  bool solve() {
+    for (int64_t i = 0; i < costs_.rows; ++i) level(row(i));
+    return set_prices() && (full_ ? add_rows(*full_) : add_rows(*shortlisted_));
+  }
+
+ private:
+  static constexpr int64_t kShortlistsFrom = 320;  // columns
+
+  // One turn of Dijkstra's search: it scanned `row`, and then settled `column`.
+  struct Step {
+    int32_t row, column;
+    double offset;  // a path through the row reaches column j at cost - price + offset
+    double distance;
+  };
+
+  // A row of huge, nearly equal costs, as padding makes, would round the other rows' away. Costs
+  // within a factor of two of the first can lose it exactly, and the best matching is the same.
+  void level(T* costs) const {
+    const double first = costs[0];
+    for (int64_t j = 0; j < costs_.columns; ++j) {
+      const double cost = costs[j], gap = std::abs(cost - first);
+      const bool close = gap < std::abs(first) && gap < std::abs(cost);
+      if (!close && (j == 0 || cost != kDoubleInf)) return;
+    }
+    for (int64_t j = 0; j < costs_.columns; ++j) costs[j] -= static_cast<T>(first);
+  }
+
+  // A square matrix starts from its column minima. Otherwise free columns must share one price.
+  bool set_prices() {
+    using Lanes = std::conditional_t<std::is_same_v<T, float>, Vec, DVec>;
+    constexpr T kInfinity = std::numeric_limits<T>::infinity();
+    const int64_t vectors = width() * sizeof(T) / sizeof(Lanes);
+    Lanes* const minima = reinterpret_cast<Lanes*>(+minima_);
+    std::fill_n(+minima_, width(), kInfinity);
+    auto valid = Lanes{} == 0;
+    for (int64_t i = 0; i < costs_.rows; ++i) {
+      const Lanes* costs = reinterpret_cast<const Lanes*>(row(i));
+      for (int64_t k = 0; k < vectors; ++k) {
+        valid &= costs[k] > -kInfinity;
+        minima[k] = min(costs[k], minima[k]);
+      }
+    }
+    const bool square = costs_.rows == costs_.columns;
+    for (int64_t j = 0; j < width(); ++j)
+      costs_.price[j] = square && minima_[j] < kInfinity ? minima_[j] : 0;
+    for (size_t lane = 0; lane < sizeof(Lanes) / sizeof(T); ++lane)
+      if (!valid[lane]) return false;
+    return true;
+  }
+
+  template <class Search>
+  bool add_rows(Search& search) {
+    std::fill_n(+row_of_, costs_.columns, -1);
+    search.free_all();
+    for (int32_t i = 0; i < costs_.rows; ++i)
+      if (!add_row(i, search)) return false;
+    return true;
+  }
+
+  // Searches from a free row to the nearest free column. Each turn settles a matched column, or
+  // ends the search, so there are at most `start + 1`.
+  template <class Search>
+  BK_INLINE bool add_row(int32_t start, Search& search) {
+    int32_t i = start;
+    double offset = 0;
+    Nearest nearest = search.start(i);
+    for (int64_t turn = 0; nearest.distance < kDoubleInf; ++turn) {
+      const int32_t j = nearest.column;
+      steps_[turn] = {i, j, offset, nearest.distance};
+      i = row_of_[j];
+      if (i < 0) {
+        search.take(j);
+        augment(turn);
+        return true;
+      }
+      offset = nearest.distance - (matched_[j] - costs_.price[j]);
+      nearest = search.advance(nearest, i, offset);
+    }
+    return false;
+  }
+
+  // Moves each row on the path to its next column. The scans keep no predecessors: finding the
+  // few on the path again is cheaper.
+  void augment(int64_t last) {
+    for (int64_t turn = last; turn >= 0;) {
+      const int32_t j = steps_[turn].column;
+      const int64_t from = best_turn_for(j, turn);
+      const int32_t i = steps_[from].row;
+      row_of_[j] = i;
+      column_of_[i] = j;
+      matched_[j] = row(i)[j];
+      turn = from - 1;  // it settled the column that this row has just left
+    }
+    for (int64_t turn = 0; turn < last; ++turn)
+      costs_.price[steps_[turn].column] += steps_[turn].distance - steps_[last].distance;
+  }
+
+  // The first turn that reached column j at the distance at which turn `last` settled it.
+  int64_t best_turn_for(int32_t j, int64_t last) const {
+    int64_t turn = 0;
+    while (turn < last &&
+           costs_.reduced(steps_[turn].row, j) + steps_[turn].offset > steps_[last].distance)
+      ++turn;
+    return turn;
+  }
+
+  Costs<T> costs_;
+  std::unique_ptr<FullSearch<T>> full_;  // there is one of these two
+  std::unique_ptr<ShortlistSearch<T>> shortlisted_;
+  Buffer<T> minima_, matched_;  // each column's least cost, and its cost in its own row
+  Buffer<int32_t> row_of_, column_of_;
+  Buffer<Step> steps_;
+};
+
+}  // namespace bk::BK_ISA

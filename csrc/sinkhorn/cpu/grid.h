@@ -1,0 +1,138 @@
+// A work item's matrix in scratch memory, and the passes over it.
+#pragma once
+
+#include "sinkhorn/cpu/layouts.h"
+
+#define BK_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace bk::BK_ISA {
+
+// Tiles lie end to end along each panel of kRows rows, so that every pass reads in order.
+// Threads share out chunks of rows. Each chunk has its own column totals, and they are combined in
+// order, so that no result depends on the number of threads.
+template <class Layout>
+class Grid {
+ public:
+  static constexpr int kRows = Layout::kRows;
+  static constexpr int kPanelFloats = kRows * Layout::kRowFloats;
+  static constexpr int64_t kChunkRows = 64;
+
+  Grid(int64_t n, int threads)
+      : threads_(threads), length_(Layout::length(n)),
+        tiles_(round_up(n, kRows) * length_), totals_(ceil_div(n, kChunkRows) * length_) {}
+
+  Layout layout;
+
+  int64_t length() const { return length_; }  // floats enough for the rows, or for the columns
+  int64_t row_floats() const { return layout.rows() * Layout::kRowFloats; }
+  int64_t column_floats() const { return layout.vectors() * kLanes; }
+  int64_t chunks() const { return ceil_div(layout.rows(), kChunkRows); }
+
+  BK_INLINE Vec* panel(int64_t row) const {
+    return reinterpret_cast<Vec*>(tiles_ + row * column_floats());
+  }
+
+  // Calls body(chunk, its first row, the row after its last) for each chunk. A thread always gets
+  // the same chunks, and starts where it last stopped, so that the first are still in its cache.
+  template <class Body>
+  BK_INLINE void for_each_chunk(const Body& body) const {
+    const int64_t count = chunks();
+    const int team = team_size(threads_, count);
+    reversed_ = !reversed_;
+    if (team == 1) return run_chunks(0, count, body);
+#if defined(_OPENMP)
+#pragma omp parallel for schedule(static) num_threads(team)
+#endif
+    for (int member = 0; member < team; ++member) {
+      [[maybe_unused]] const FlushSubnormals flush;
+      run_chunks(count * member / team, count * (member + 1) / team, body);
+    }
+  }
+
+  // Calls body(chunk, first row of a panel) for each panel.
+  template <class Body>
+  BK_INLINE void for_each_panel(const Body& body) const {
+    for_each_chunk([&](int64_t chunk, int64_t begin, int64_t end) BK_INLINE_LAMBDA {
+      for (int64_t row = begin; row < end; row += kRows) body(chunk, row);
+    });
+  }
+
+  float* totals(int64_t chunk) const { return totals_ + chunk * length_; }
+
+  // Calls finish(j, totals of the columns from float j on).
+  template <class Finish>
+  BK_INLINE void finish_columns(const Finish& finish) const {
+    const int64_t count = chunks();
+    for (int64_t j = 0, end = column_floats(); j < end; j += kLanes) {
+      Vec total = load(totals_ + j);
+      for (int64_t chunk = 1; chunk < count; ++chunk) total += load(totals_ + chunk * length_ + j);
+      finish(j, total);
+    }
+  }
+
+  // Two products for one read of the matrix K: stores w = weigh(i, K x), then finish(j, K^T w).
+  // Both callbacks take a vector at a time, with the place of its first float.
+  template <class Weigh, class Finish>
+  BK_INLINE void sweep(const float* x, float* w, const Weigh& weigh, const Finish& finish) const {
+    for_each_chunk([&](int64_t chunk, int64_t begin, int64_t end) BK_INLINE_LAMBDA {
+      // If two panels fit in the first cache, the second product runs one behind, so that it
+      // never waits for its weights.
+      const int64_t lag = 2 * kRows * column_floats() <= kCachedFloats ? kRows : 0;
+      for (int64_t row = begin; row < end + lag; row += kRows) {
+        if (row < end) {
+          Vec dots[kRows];
+          multiply(panel(row), x, dots);
+          BK_UNROLL for (int k = 0; k < kPanelFloats; k += kLanes) {
+            const int64_t i = row * Layout::kRowFloats + k;
+            store(w + i, weigh(i, dots[k / kLanes]));
+          }
+        }
+        if (row - lag == begin) add_rows<true>(begin, w, totals(chunk));
+        else if (row - lag > begin) add_rows<false>(row - lag, w, totals(chunk));
+      }
+    });
+    finish_columns(finish);
+  }
+
+ private:
+  static constexpr int64_t kCachedFloats = 4096;
+
+  template <class Body>
+  BK_INLINE void run_chunks(int64_t begin, int64_t end, const Body& body) const {
+    for (int64_t k = begin; k < end; ++k) run_chunk(reversed_ ? begin + end - 1 - k : k, body);
+  }
+
+  // Never inlined, so that serial and threaded runs execute the same instructions.
+  template <class Body>
+  BK_NOINLINE void run_chunk(int64_t chunk, const Body& body) const {
+    body(chunk, chunk * kChunkRows, std::min(layout.rows(), (chunk + 1) * kChunkRows));
+  }
+
+  BK_INLINE void multiply(const Vec* tile, const float* x, Vec* dots) const {
+    BK_UNROLL for (int r = 0; r < kRows; ++r) dots[r] = Vec{};
+    for (int64_t j = 0, end = column_floats(); j < end; j += kLanes, tile += kRows) {
+      const Vec factor = load(x + j);
+      BK_UNROLL for (int r = 0; r < kRows; ++r) dots[r] += tile[r] * factor;
+    }
+    Layout::template fold<Add>(dots);
+  }
+
+  template <bool First>
+  BK_INLINE void add_rows(int64_t row, const float* w, float* totals) const {
+    const Vec* tile = panel(row);
+    Vec weight[kRows];
+    BK_UNROLL for (int r = 0; r < kRows; ++r) weight[r] = Layout::of_row(w, row + r);
+    for (int64_t j = 0, end = column_floats(); j < end; j += kLanes, tile += kRows) {
+      Vec total = First ? Vec{} : load(totals + j);
+      BK_UNROLL for (int r = 0; r < kRows; ++r) total += tile[r] * weight[r];
+      store(totals + j, total);
+    }
+  }
+
+  int threads_;
+  mutable bool reversed_ = false;
+  int64_t length_;
+  Buffer<float> tiles_, totals_;
+};
+
+}  // namespace bk::BK_ISA

@@ -1,0 +1,198 @@
+// The two ways to fill a vector's lanes. The algorithm is written once, over either.
+//
+// A work item is a grid of vectors, `rows()` by `vectors()`, cut into tiles of kRows by 1. A value
+// for each column takes one vector for each of the grid's columns, and a value for each row takes
+// kRowFloats floats.
+#pragma once
+
+#include "assignment/cpu/doubles.h"
+#include "common/convert.h"
+
+namespace bk::BK_ISA {
+
+inline int64_t size_of(const SinkhornProblem& p, int64_t matrix) {
+  if (!p.sizes) return p.n;
+  return std::clamp<int64_t>(p.sizes.as<int64_t>()[p.sizes.at(matrix)], 0, p.n);
+}
+
+struct Add {
+  static BK_INLINE Vec of(Vec a, Vec b) { return a + b; }
+};
+struct Max {
+  static BK_INLINE Vec of(Vec a, Vec b) { return max(a, b); }
+};
+
+// One matrix, with neighbouring columns in the lanes.
+class AlongRows {
+ public:
+  static constexpr int kMatrices = 1, kRows = kLanes, kRowFloats = 1;
+  static constexpr int64_t length(int64_t n) { return round_up(n, kLanes); }
+
+  AlongRows() = default;
+  AlongRows(const SinkhornProblem& p, int64_t item)
+      : sample_(item / p.count), matrix_(item % p.count), size_(size_of(p, matrix_)) {}
+
+  int64_t rows() const { return round_up(size_, kRows); }
+  int64_t vectors() const { return ceil_div(size_, kLanes); }
+  BK_INLINE UVec columns(int64_t c) const {
+    return bit_cast<UVec>(iota()) + static_cast<uint32_t>(c * kLanes);
+  }
+  BK_INLINE UVec matrices() const { return UVec{} + static_cast<uint32_t>(matrix_); }
+  BK_INLINE UVec samples() const { return UVec{} + static_cast<uint32_t>(sample_); }
+
+  static BK_INLINE Vec of_row(const float* values, int64_t i) { return splat(values[i]); }
+  static BK_INLINE DVec of_row(const double* values, int64_t i, int) {
+    return splat_double(values[i]);
+  }
+
+  // The largest of each matrix's lanes, in all of them.
+  static BK_INLINE Vec matrix_max(Vec x) { return splat(reduce_max(x)); }
+
+  // Reduces each of kRows vectors over its columns, and leaves the rows' values at the front.
+  template <class Op, int Bit = 1>
+  static BK_INLINE void fold(Vec* x) {
+    if constexpr (Bit < kLanes) {
+      BK_UNROLL for (int r = 0; r < kLanes / (2 * Bit); ++r) {
+        const Vec a = x[2 * r], b = x[2 * r + 1];
+        x[r] = Op::of(shuffle<Blend<Bit>>(a, b), shuffle<Crossed<Bit>>(a, b));
+      }
+      fold<Op, 2 * Bit>(x);
+    }
+  }
+
+  BK_INLINE void read(const View& view, int64_t row, int64_t c, float fill, Vec* tile) const {
+    if (!is_plain(view, row, c)) return read_slowly(view, row, c, fill, tile);
+    const float* from = row_of(view, row) + c * kLanes;
+    BK_UNROLL for (int r = 0; r < kRows; ++r) tile[r] = load(from + r * view.stride[2]);
+  }
+
+  BK_INLINE void write(const View& view, int64_t row, int64_t c, const Vec* tile) const {
+    if (!is_plain(view, row, c)) return write_slowly(view, row, c, tile);
+    float* to = row_of(view, row) + c * kLanes;
+    BK_UNROLL for (int r = 0; r < kRows; ++r) store(to + r * view.stride[2], tile[r]);
+  }
+
+  int64_t size() const { return size_; }
+  float* row_of(const View& view, int64_t row) const {
+    return view.as<float>() + view.at(sample_, matrix_, row);
+  }
+
+  // Starts to fetch a tile that will soon be read or written.
+  BK_INLINE void prefetch(const View& view, int64_t row, int64_t c) const {
+    if (c * kLanes % kLineFloats != 0 || !is_plain(view, row, c)) return;
+    const float* from = row_of(view, row) + c * kLanes;
+    BK_UNROLL for (int r = 0; r < kRows; ++r) __builtin_prefetch(from + r * view.stride[2]);
+  }
+
+ private:
+  static constexpr int kLineFloats = 16;
+
+  template <int Bit>
+  struct Blend {
+    static constexpr int of(int lane) { return lane & Bit ? kLanes + lane : lane; }
+  };
+  template <int Bit>
+  struct Crossed {
+    static constexpr int of(int lane) { return Blend<Bit>::of(lane) ^ Bit; }
+  };
+
+  int64_t inside(int64_t start) const { return std::min<int64_t>(size_ - start, kLanes); }
+
+  BK_INLINE bool is_plain(const View& view, int64_t row, int64_t c) const {
+    return view.dtype == Dtype::f32 && view.stride[3] == 1 &&
+           std::max(row, c * kLanes) + kLanes <= size_;
+  }
+
+  BK_NOINLINE void read_slowly(const View& view, int64_t row, int64_t c, float fill,
+                               Vec* tile) const {
+    const int64_t corner = view.at(sample_, matrix_, row, c * kLanes);
+    for (int r = 0; r < kRows; ++r) tile[r] = splat(fill);
+    for (int64_t r = 0; r < inside(row); ++r)
+      load_row(view, corner + r * view.stride[2], view.stride[3], inside(c * kLanes),
+               reinterpret_cast<float*>(tile + r));
+  }
+
+  BK_NOINLINE void write_slowly(const View& view, int64_t row, int64_t c, const Vec* tile) const {
+    const int64_t corner = view.at(sample_, matrix_, row, c * kLanes);
+    for (int64_t r = 0; r < inside(row); ++r)
+      store_row(view, corner + r * view.stride[2], view.stride[3], inside(c * kLanes),
+                reinterpret_cast<const float*>(tile + r));
+  }
+
+  int64_t sample_ = 0, matrix_ = 0, size_ = 0;
+};
+
+// kLanes small matrices, one in each lane.
+class AcrossBatch {
+ public:
+  static constexpr int kMatrices = kLanes, kRows = 4, kRowFloats = kLanes;
+  static constexpr int64_t kLargest = 16;
+  static constexpr int64_t length(int64_t n) { return round_up(n, kRows) * kLanes; }
+
+  AcrossBatch() = default;
+  AcrossBatch(const SinkhornProblem& p, int64_t item) : n_(p.n) {
+    int64_t sample = item * kLanes / p.count, matrix = item * kLanes % p.count;
+    for (int lane = 0; lane < kLanes && sample < p.samples; ++lane) {
+      sample_[lane] = static_cast<int32_t>(sample);
+      matrix_[lane] = static_cast<int32_t>(matrix);
+      size_[lane] = static_cast<int32_t>(size_of(p, matrix));
+      if (++matrix == p.count) matrix = 0, ++sample;
+    }
+  }
+
+  int64_t rows() const { return round_up(n_, kRows); }
+  int64_t vectors() const { return n_; }
+  BK_INLINE UVec columns(int64_t c) const { return UVec{} + static_cast<uint32_t>(c); }
+  BK_INLINE UVec matrices() const { return bit_cast<UVec>(load(matrix_)); }
+  BK_INLINE UVec samples() const { return bit_cast<UVec>(load(sample_)); }
+
+  static BK_INLINE Vec of_row(const float* values, int64_t i) { return load(values + i * kLanes); }
+  static BK_INLINE DVec of_row(const double* values, int64_t i, int half) {
+    return load_doubles(values + i * kLanes + half * kDoubleLanes);
+  }
+  static BK_INLINE Vec matrix_max(Vec x) { return x; }
+  template <class Op>
+  static BK_INLINE void fold(Vec*) {}
+
+  BK_NOINLINE void read(const View& view, int64_t row, int64_t c, float fill, Vec* tile) const {
+    for (int r = 0; r < kRows; ++r) tile[r] = splat(fill);
+    float* to = reinterpret_cast<float*>(tile);
+    const float* floats = view.as<float>();
+    const uint16_t* halves = view.as<uint16_t>();
+    if (view.dtype == Dtype::f32)
+      visit(view, row, c, [=](int slot, int64_t at) { to[slot] = floats[at]; });
+    else if (view.dtype == Dtype::bf16)
+      visit(view, row, c, [=](int slot, int64_t at) { to[slot] = from_bf16(halves[at]); });
+    else visit(view, row, c, [=](int slot, int64_t at) { to[slot] = from_f16(halves[at]); });
+  }
+
+  BK_NOINLINE void write(const View& view, int64_t row, int64_t c, const Vec* tile) const {
+    const float* from = reinterpret_cast<const float*>(tile);
+    float* floats = view.as<float>();
+    uint16_t* halves = view.as<uint16_t>();
+    if (view.dtype == Dtype::f32)
+      visit(view, row, c, [=](int slot, int64_t at) { floats[at] = from[slot]; });
+    else if (view.dtype == Dtype::bf16)
+      visit(view, row, c, [=](int slot, int64_t at) { halves[at] = to_bf16(from[slot]); });
+    else visit(view, row, c, [=](int slot, int64_t at) { halves[at] = to_f16(from[slot]); });
+  }
+
+  BK_INLINE void prefetch(const View&, int64_t, int64_t) const {}
+
+ private:
+  // Calls copy(place in the tile, place in the view) for each element inside its matrix.
+  template <class Copy>
+  BK_INLINE void visit(const View& view, int64_t row, int64_t c, Copy copy) const {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (c >= size_[lane]) continue;
+      const int64_t top = view.at(sample_[lane], matrix_[lane], row, c);
+      BK_UNROLL for (int r = 0; r < kRows; ++r)
+        if (row + r < size_[lane]) copy(r * kLanes + lane, top + r * view.stride[2]);
+    }
+  }
+
+  int64_t n_ = 0;
+  int32_t sample_[kLanes] = {}, matrix_[kLanes] = {}, size_[kLanes] = {};  // size 0 when unused
+};
+
+}  // namespace bk::BK_ISA
