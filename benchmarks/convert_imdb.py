@@ -18,7 +18,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from bayesian_transformer import calibration, parameter_groups
-from bayesian_transformer._decomposition import decompose_uncertainty
+from bayesian_transformer._common.decomposition import decompose_uncertainty
 from bayesian_transformer.hf import convert
 from benchmarks._files import write_json
 from benchmarks._imdb.errors import DataError

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from bayesian_transformer import calibration
-from bayesian_transformer._calibration.temperature import fit_to_passes
-from bayesian_transformer._decomposition import decompose_uncertainty
+from bayesian_transformer._common.decomposition import decompose_uncertainty
+from bayesian_transformer.calibration._temperature import fit_to_passes
 
 COVERAGE = 0.8  # the share of rows answered under abstention
 Figures = dict[str, float | None]  # None where a figure is undefined, as without errors

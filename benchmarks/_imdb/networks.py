@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesian_transformer import hf
-from bayesian_transformer.hf._inputs import length_batches
+from bayesian_transformer.hf._predict.inputs import length_batches
 from bayesian_transformer.learned_permutations import LearnedPermutationGenerator
 from benchmarks._imdb.data import Corpus
 from benchmarks._imdb.recipe import Recipe

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from bayesian_transformer._linear import Stage
-from bayesian_transformer._pooling import linear_peaks
+from bayesian_transformer._layers.pooling import linear_peaks
+from bayesian_transformer._layers.stage import Stage
 from bayesian_transformer.hf import BayesianTransformerConfig
-from bayesian_transformer.hf._parts import WordEmbeddings
+from bayesian_transformer.hf._models.parts import WordEmbeddings
 
 _POSITION_SIZE = 0.34  # gives the sinusoids the deviation that the words start with
 

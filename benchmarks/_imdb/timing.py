@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._tools.bench import measure
-from bayesian_transformer.hf._inputs import length_batches
+from bayesian_transformer.hf._predict.inputs import length_batches
 from benchmarks._imdb import naive_bayes, networks, training
 from benchmarks._imdb.data import Texts
 from benchmarks._imdb.runs import Run

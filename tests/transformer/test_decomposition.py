@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from bayesian_transformer._decomposition import decompose_uncertainty
+from bayesian_transformer._common.decomposition import decompose_uncertainty
 
 LOG2 = math.log(2)
 

@@ -9,7 +9,8 @@ from torch import nn
 
 from bayes_kernels._tools.bench import padded
 from bayes_kernels._tools.bench.case import Settings
-from bayesian_transformer import BayesianEncoderLayer, _block, _linear
+from bayesian_transformer import BayesianEncoderLayer
+from bayesian_transformer._layers import block, stage
 from tests.transformer.test_layer import gradients, lengths_mask, make_layer
 
 MASK = lengths_mask(12, 12, 3, 0)
@@ -18,13 +19,13 @@ MODULES = ["self_attn.in_proj", "self_attn.out_proj", "linear1", "linear2", "nor
 
 @pytest.fixture
 def fused_calls(monkeypatch):
-    calls, op = [], _linear.fused_linear
+    calls, op = [], stage.fused_linear
 
     def spy(*args, **options):
         calls.append(options)
         return op(*args, **options)
 
-    monkeypatch.setattr(_linear, "fused_linear", spy)
+    monkeypatch.setattr(stage, "fused_linear", spy)
     return calls
 
 
@@ -42,7 +43,7 @@ def nan_padded():
 
 @pytest.mark.parametrize("largest", [2**18, 32 * 96, 0], ids=["fused", "half", "gathered"])
 def test_every_route_gives_the_results_of_the_modules(monkeypatch, fused_calls, largest):
-    monkeypatch.setattr(_linear, "_LARGEST_FUSED_WEIGHT", largest)
+    monkeypatch.setattr(stage, "_LARGEST_FUSED_WEIGHT", largest)
     layer, x, found = make_layer(dropout=0.0), nan_padded(), []
     for one in (layer, watched(layer)):
         torch.manual_seed(1)
@@ -159,7 +160,7 @@ def test_uncertainty_is_the_same_without_gradients(n):
 def test_a_large_batch_runs_in_pieces(monkeypatch, fused_calls, mask, uncertainty):
     layer, x = make_layer().eval(), torch.randn(3, 12, 32)
     expected = layer(x, mask, uncertainty)
-    monkeypatch.setattr(_block, "_MOST_ACTIVATIONS", 2 * 12 * 128)
+    monkeypatch.setattr(block, "_MOST_ACTIVATIONS", 2 * 12 * 128)
     fused_calls.clear()
     torch.testing.assert_close(layer(x, mask, uncertainty), expected)
     assert len(fused_calls) == 1 + 2 * 3

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from bayesian_transformer._orders import draw_orders
+from bayesian_transformer.order_averaging._orders import draw_orders
 
 SIZES = [(1, 1), (2, 1), (3, 5), (4, 4), (4, 20), (4, 23), (5, 115), (6, 20), (7, 21), (40, 3)]
 

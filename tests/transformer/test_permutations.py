@@ -6,7 +6,8 @@ import math
 import pytest
 import torch
 
-from bayesian_transformer import _fixed_noise, parameter_groups
+from bayesian_transformer import parameter_groups
+from bayesian_transformer._layers import fixed_noise
 from bayesian_transformer.learned_permutations import LearnedPermutationGenerator
 from tests.transformer.test_layer import both_kinds, lengths_mask, make_layer
 
@@ -98,7 +99,7 @@ def test_fixed_noise_never_changes():
             word ^= word >> 15
         return (word + 0.5) / 2**32
 
-    noise = _fixed_noise.uniform(torch.tensor(2**32 - 5), 3, 4, 5000)
+    noise = fixed_noise.uniform(torch.tensor(2**32 - 5), 3, 4, 5000)
     assert noise[2, 1, 4999] == by_hand(2**32 - 5, 2, 1, 4999)
     assert noise[0, 3, 0] == by_hand(2**32 - 5, 0, 3, 0)
     assert noise.mean() == pytest.approx(0.5, abs=0.005)

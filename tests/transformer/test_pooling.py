@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from bayesian_transformer._pooling import linear_peaks
+from bayesian_transformer._layers.pooling import linear_peaks
 
 
 def by_definition(linear, x, real):

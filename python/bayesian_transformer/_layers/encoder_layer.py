@@ -1,0 +1,192 @@
+"""The drop-in for `nn.TransformerEncoderLayer`."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayesian_transformer._common import validate
+from bayesian_transformer._layers.block import Architecture, BayesianBlock
+from bayesian_transformer._layers.config import to_config
+from bayesian_transformer._layers.masks import Masks, read_mask
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": nn.functional.relu,
+    "gelu": nn.functional.gelu,
+}
+
+
+class BayesianEncoderLayer(BayesianBlock):
+    """Has the constructor, masks and layouts of `nn.TransformerEncoderLayer`.
+
+    Further keywords are the keys of `BayesianLayerConfig`. `record_uncertainty` gets the
+    uncertainty out. It is no subclass of PyTorch's layer, whose container would bypass it.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = nn.functional.relu,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        for key, ours in (("n_heads", "nhead"), ("d_ff", "dim_feedforward")):
+            if key in options:
+                raise TypeError(f"BayesianEncoderLayer takes {key} as {ours}, as PyTorch's does")
+        sizes = {"d_model": d_model, "n_heads": nhead, "d_ff": dim_feedforward, "dropout": dropout}
+        function = _ACTIVATIONS.get(activation) if isinstance(activation, str) else activation
+        if not callable(function):
+            raise ValueError(f"activation is {activation!r}; expected 'relu', 'gelu' or a callable")
+        eps = validate.number("layer_norm_eps", layer_norm_eps, 0)
+        architecture = Architecture(function, eps, batch_first, norm_first, bias)
+        with contextlib.nullcontext() if device is None else torch.device(device):
+            super().__init__(to_config(sizes | options), architecture)
+        self.to(device=device, dtype=dtype)
+        self._records: list[dict[str, Any]] | None = None
+        self._record_weights = False
+
+    @classmethod
+    def from_torch(
+        cls, layer: nn.TransformerEncoderLayer, **options: Any
+    ) -> "BayesianEncoderLayer":
+        """A copy of the layer with a zero position bias, and so with the same outputs.
+
+        The passes stay equal until the bias has learned: see `parameter_groups`.
+        """
+        if not isinstance(layer, nn.TransformerEncoderLayer):
+            raise TypeError(
+                f"layer is a {type(layer).__name__}; expected a TransformerEncoderLayer"
+            )
+        attention = layer.self_attn
+        if attention.bias_k is not None or attention.add_zero_attn:
+            raise ValueError("layer's attention has add_bias_kv or add_zero_attn; expected neither")
+        weight = attention.in_proj_weight
+        new = cls(
+            attention.embed_dim,
+            attention.num_heads,
+            layer.linear1.out_features,
+            options.pop("dropout", layer.dropout.p),
+            copy.deepcopy(layer.activation),
+            batch_first=attention.batch_first,
+            norm_first=layer.norm_first,
+            bias=attention.in_proj_bias is not None,
+            device=weight.device,
+            dtype=weight.dtype,
+            **options,
+        )
+        for name in ("linear1", "linear2", "norm1", "norm2"):
+            setattr(new, name, copy.deepcopy(getattr(layer, name)))
+        ours = new.self_attn
+        ours.in_proj.weight, ours.in_proj.bias = copy.deepcopy((weight, attention.in_proj_bias))
+        ours.out_proj.weight = copy.deepcopy(attention.out_proj.weight)
+        ours.out_proj.bias = copy.deepcopy(attention.out_proj.bias)
+        nn.init.zeros_(ours.averaging.position_bias)
+        return new.train(layer.training)
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        """In a boolean mask True means "ignore"; a float mask is added to the scores.
+
+        `is_causal` promises that `src_mask`, which may then be left out, is the causal mask.
+        """
+        if isinstance(src, Tensor) and src.is_nested:
+            if src_mask is not None or src_key_padding_mask is not None:
+                raise ValueError("src is a nested tensor and has a mask; expected one or the other")
+            return self._forward_nested(src, is_causal)
+        self._check_input("src", src, dims=(2, 3))
+        batched, batch_first = src.dim() == 3, self.self_attn.batch_first
+        x = src.unsqueeze(0) if not batched else src if batch_first else src.transpose(0, 1)
+        masks = self._read_masks(x, batched, src_mask, src_key_padding_mask, bool(is_causal))
+        recording = self._records is not None
+        out = self._run(x, masks, uncertainty=recording, weights=self._record_weights)
+        hidden = out.pop("hidden_states")
+        if self._records is not None:
+            self._records.append(out)
+        if not batched:
+            return hidden[0]
+        return hidden if batch_first else hidden.transpose(0, 1).contiguous()
+
+    def _forward_nested(self, src: Tensor, is_causal: bool) -> Tensor:
+        """An nn.TransformerEncoder that was built on PyTorch's layers hands padding over so."""
+        samples, axis = src.unbind(), 0 if self.self_attn.batch_first else 1
+        padded = nn.utils.rnn.pad_sequence(list(samples), batch_first=axis == 0)
+        lengths = torch.tensor([len(sample) for sample in samples], device=src.device)
+        padding = torch.arange(padded.shape[1 - axis], device=src.device) >= lengths.unsqueeze(1)
+        rows = self.forward(padded, None, padding, is_causal).unbind(axis)
+        trimmed = [row[: len(sample)] for row, sample in zip(rows, samples, strict=True)]
+        return torch.nested.as_nested_tensor(trimmed, layout=src.layout)
+
+    def _read_masks(
+        self, x: Tensor, batched: bool, pairs: Tensor | None, padding: Tensor | None, causal: bool
+    ) -> Masks:
+        (batch, n, _), heads = x.shape, self.config.n_heads
+        if padding is not None:
+            shapes: list[tuple[int, ...]] = [(batch, n) if batched else (n,)]
+            padding = _additive("src_key_padding_mask", padding, shapes, x).reshape(batch, 1, 1, n)
+        masks = read_mask(padding, x, heads)._replace(causal=causal)
+        if pairs is None:
+            return masks
+        pairs = _additive("src_mask", pairs, [(n, n), (batch * heads, n, n)], x)
+        if causal:
+            return masks
+        pairs = pairs.unflatten(0, (batch, heads)) if pairs.dim() == 3 else pairs
+        return masks._replace(
+            attention=pairs if masks.attention is None else pairs + masks.attention
+        )
+
+
+def _additive(name: str, mask: Tensor, shapes: list[tuple[int, ...]], x: Tensor) -> Tensor:
+    if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        got = (
+            f"has dtype {mask.dtype}" if isinstance(mask, Tensor) else f"is a {type(mask).__name__}"
+        )
+        raise TypeError(
+            f"{name} {got}; expected a boolean (True ignores) or an additive float tensor"
+        )
+    if not any(mask.shape == shape for shape in shapes):
+        expected = " or ".join(map(str, shapes))
+        raise ValueError(f"{name} has shape {tuple(mask.shape)}; expected {expected}")
+    additive = mask if mask.is_floating_point() else torch.where(mask, -math.inf, 0.0)
+    return additive.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@contextlib.contextmanager
+def record_uncertainty(
+    model: nn.Module, *, attention_weights: bool = False
+) -> Iterator[list[dict[str, Any]]]:
+    """Yields a list that gains a dict for each call of a `BayesianEncoderLayer` in the model.
+
+    Each dict has the uncertainty entries of `BayesianExpectationTransformerLayer`, batch first
+    whatever the layout. With `attention_weights` it also has their mean over passes, (B, H, n, n),
+    before dropout and without a gradient. The model is changed while the block runs, so do not
+    call it from another thread meanwhile.
+    """
+    layers = [module for module in model.modules() if isinstance(module, BayesianEncoderLayer)]
+    if not layers:
+        raise ValueError(f"model is a {type(model).__name__} with no BayesianEncoderLayer in it")
+    before = [(layer._records, layer._record_weights) for layer in layers]
+    records: list[dict[str, Any]] = []
+    for layer in layers:
+        layer._records, layer._record_weights = records, attention_weights
+    try:
+        yield records
+    finally:
+        for layer, state in zip(layers, before, strict=True):
+            layer._records, layer._record_weights = state

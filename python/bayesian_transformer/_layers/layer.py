@@ -1,0 +1,54 @@
+"""The layer that returns a dict."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bayesian_transformer._layers.block import Architecture, BayesianBlock
+from bayesian_transformer._layers.config import to_config
+from bayesian_transformer._layers.masks import read_mask
+
+
+class BayesianExpectationTransformerLayer(BayesianBlock):
+    """An encoder layer that averages attention over k token orders, and reports their spread.
+
+    After "LLMs are Bayesian, in Expectation, not in Realization" (arXiv 2507.11768).
+    `config` is a dict or a dataclass with the keys of `BayesianLayerConfig`.
+    """
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(to_config(config), Architecture())
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        return_uncertainty: bool = False,
+        return_passes: bool = False,
+        return_features: bool = False,
+    ) -> dict[str, Any]:
+        """Takes (B, n, d_model), and returns a dict with `hidden_states` of the same shape.
+
+        Args:
+            mask: (B, n) with 1 for a real token and 0 for padding; or a 3-D or 4-D mask that
+                broadcasts to (B, n, n) or (B, H, n, n), where 1 attends and a float is additive.
+            return_uncertainty: adds `epistemic_uncertainty` and `aleatoric_uncertainty` (B,),
+                `token_uncertainty` (B, n), and `uncertainty`, a dict of `total`, `epistemic` and
+                `aleatoric`.
+            return_passes: adds `passes` (B, k, n, d_model), each through the rest of the layer.
+            return_features: adds the feed-forward activations, `features` (B, n, d_ff), and
+                `pass_features` if passes are returned.
+        """
+        self._check_input("x", x, dims=(3,))
+        detached = self.training and x.requires_grad and not torch.is_grad_enabled()
+        if detached and not torch.compiler.is_compiling():
+            warnings.warn(
+                "The layer is training with gradients off on an input that requires them. If this "
+                "is torch.utils.checkpoint, pass use_reentrant=False: the reentrant kind silently "
+                "detaches the tensors in a dict.",
+                stacklevel=4,
+            )
+        masks = read_mask(mask, x, self.config.n_heads)
+        return self._run(x, masks, return_uncertainty, return_passes, return_features)

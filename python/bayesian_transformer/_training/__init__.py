@@ -1,0 +1,1 @@
+"""Losses and optimiser groups, for any model that holds the layers."""

@@ -1,0 +1,1 @@
+"""The classifier that trains from scratch."""

@@ -1,0 +1,118 @@
+"""The classifier's configuration."""
+
+import dataclasses
+import difflib
+import inspect
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from bayesian_transformer._common import validate
+from bayesian_transformer._layers.config import BayesianLayerConfig
+
+FORMAT_VERSION = 1
+_NEAR = 0.85  # the similarity from which an unknown key counts as a typo
+
+
+class BayesianTransformerConfig(PreTrainedConfig):
+    """The keys of `BayesianLayerConfig`, and those of the classifier: see docs/huggingface.md."""
+
+    model_type = "bayesian_transformer"
+    attribute_map = {  # noqa: RUF012
+        "hidden_size": "d_model",
+        "intermediate_size": "d_ff",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    }
+
+    def __init__(
+        self,
+        *,
+        vocab_size: int = 30522,
+        pad_token_id: int | None = 0,
+        n_layers: int = 1,
+        d_model: int = 128,
+        n_heads: int = 4,
+        d_ff: int | None = None,
+        k_permutations: int = 5,
+        dropout: float = 0.1,
+        attention_dropout: float | None = None,
+        radius: int = 4,
+        permutation_spread: float = 0.4,
+        use_learned_permutations: bool = True,
+        n_positions: int = 64,
+        perm_temperature: float = 1.0,
+        embedding_scale: float = 8.0,
+        initializer_range: float = 0.03,
+        word_dropout: float = 0.1,
+        auxiliary_loss_weight: float = 0.05,
+        uncertainty_loss_weight: float = 0.05,
+        format_version: int = FORMAT_VERSION,
+        **kwargs: Any,
+    ) -> None:
+        _refuse_near_misses(kwargs)
+        self.vocab_size = vocab_size
+        self.pad_token_id = pad_token_id
+        self.n_layers = n_layers
+        self.d_model = d_model
+        self.n_heads = n_heads
+        self.d_ff = d_ff
+        self.k_permutations = k_permutations
+        self.dropout = dropout
+        self.attention_dropout = attention_dropout
+        self.radius = radius
+        self.permutation_spread = permutation_spread
+        self.use_learned_permutations = use_learned_permutations
+        self.n_positions = n_positions
+        self.perm_temperature = perm_temperature
+        self.embedding_scale = embedding_scale
+        self.initializer_range = initializer_range
+        self.word_dropout = word_dropout
+        self.auxiliary_loss_weight = auxiliary_loss_weight
+        self.uncertainty_loss_weight = uncertainty_loss_weight
+        self.format_version = format_version
+        super().__init__(**kwargs)
+        self.d_ff = checked_layer_config(self).d_ff
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """The loaders' overrides come through here, and never reach `__init__`."""
+        _refuse_near_misses(kwargs)
+        return super().from_dict(config_dict, **kwargs)
+
+
+def _refuse_near_misses(given: dict[str, Any]) -> None:
+    """Other unknown keys pass, since transformers and its users keep their own in a config."""
+    config = BayesianTransformerConfig
+    known = [*inspect.signature(config.__init__).parameters, *config.attribute_map, "num_labels"]
+    for key in given:
+        if key not in known and not key.endswith("_token_id"):
+            for nearest in difflib.get_close_matches(key, known, n=1, cutoff=_NEAR):
+                raise ValueError(f"config has the unknown key {key!r}; did you mean {nearest!r}?")
+
+
+def checked_layer_config(config: BayesianTransformerConfig) -> BayesianLayerConfig:
+    """The layers' part. The model calls this too, since loaders change a config after making it."""
+    if validate.count("format_version", config.format_version) > FORMAT_VERSION:
+        raise ValueError(
+            f"the saved classifier has format version {config.format_version}, but this release "
+            f"reads up to {FORMAT_VERSION}. Upgrade bayes-kernels."
+        )
+    if config.problem_type not in (None, "single_label_classification"):
+        raise ValueError(
+            f"problem_type is {config.problem_type!r}; expected 'single_label_classification'"
+        )
+    validate.count("num_labels", config.num_labels, 2)
+    validate.count("vocab_size", config.vocab_size)
+    validate.count("n_layers", config.n_layers)
+    validate.positive("embedding_scale", config.embedding_scale)
+    validate.positive("initializer_range", config.initializer_range)
+    if config.attention_dropout is not None:
+        validate.number("attention_dropout", config.attention_dropout, 0, 1)
+    validate.number("word_dropout", config.word_dropout, 0, 1)
+    validate.number("auxiliary_loss_weight", config.auxiliary_loss_weight, 0)
+    validate.number("uncertainty_loss_weight", config.uncertainty_loss_weight, 0)
+    keys = (field.name for field in dataclasses.fields(BayesianLayerConfig))
+    return BayesianLayerConfig(
+        **{key: getattr(config, key) for key in keys if hasattr(config, key)}
+    )

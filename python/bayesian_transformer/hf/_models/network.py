@@ -1,0 +1,187 @@
+"""The classifier's weights, forward pass and loss."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from bayesian_transformer._common import validate
+from bayesian_transformer._layers.layer import BayesianExpectationTransformerLayer
+from bayesian_transformer._training.groups import parameter_groups
+from bayesian_transformer._training.losses import uncertainty_loss
+from bayesian_transformer.calibration import TemperatureScaler
+from bayesian_transformer.hf._models.config import BayesianTransformerConfig, checked_layer_config
+from bayesian_transformer.hf._models.parts import PoolingLayer, WordEmbeddings
+from bayesian_transformer.hf._predict.inputs import IGNORED_LABEL, check_ids, check_labels
+from bayesian_transformer.hf._predict.review import StoredThreshold
+from bayesian_transformer.hf._predict.unfamiliarity import TokenCounts
+
+
+@dataclasses.dataclass
+class ClassifierOutput(ModelOutput):
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    uncertainty: dict[str, Tensor] | None = None
+
+
+class Network(PreTrainedModel):
+    config_class = BayesianTransformerConfig
+    config: BayesianTransformerConfig
+    base_model_prefix = "bayesian_transformer"
+    accepts_loss_kwargs = True  # Trainer then passes num_items_in_batch.
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["BayesianExpectationTransformerLayer", "PoolingLayer"]  # noqa: RUF012
+
+    embeddings: WordEmbeddings
+    layers: Any  # a ModuleList of Bayesian layers
+    dropout: nn.Dropout
+    classifier: nn.Linear
+    calibrator: TemperatureScaler
+    review: StoredThreshold
+    token_counts: TokenCounts
+
+    def __init__(self, config: BayesianTransformerConfig) -> None:
+        super().__init__(config)
+        for name, part in _new_parts(config).items():
+            self.add_module(name, part)
+        self.gradient_checkpointing = False  # transformers sets this
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """Modules initialise themselves; the default here would overwrite their work."""
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        """As in transformers. What the checkpoint lacks starts as in a new model."""
+        load: Any = super().from_pretrained
+        model, info = load(*args, output_loading_info=True, **kwargs)
+        absent = [*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])]
+        state = model.state_dict()
+        if absent:  # The loader left these as raw memory.
+            new = _new_parts(model.config).state_dict()
+            state.update({name: new[name] for name in absent})
+        model.load_state_dict(state)  # Also runs the hooks that check format versions.
+        if "classifier.weight" in absent:  # These were fitted to the old head.
+            model.calibrator.temperature.fill_(1)
+            model.review.write(None)
+        return (model, info) if output_loading_info else model
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.embeddings.words
+
+    def set_input_embeddings(self, value: Any) -> None:
+        self.embeddings.words = value
+        counts = self.token_counts.tokens
+        self.token_counts.tokens = nn.functional.pad(counts, (0, len(value.weight) - len(counts)))
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        return_uncertainty: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+        return_dict: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+    ) -> ClassifierOutput | tuple[Any, ...]:
+        """Uncalibrated `logits` (B, classes) from the mean of the passes, and the `loss`.
+
+        `return_uncertainty` adds the last layer's own `uncertainty`. `token_type_ids` is ignored.
+        """
+        if output_attentions or output_hidden_states:
+            name = "output_attentions" if output_attentions else "output_hidden_states"
+            raise ValueError(f"{name} is True; expected False, as the classifier returns neither")
+        check_ids(input_ids, self.config.vocab_size, dims=2)
+        scored = return_uncertainty or labels is not None
+        out = self._encode(input_ids, attention_mask, uncertainty=scored, passes=False)
+        logits, loss = self.classifier(self.dropout(out["peaks"])), None
+        if labels is not None:
+            loss = self._loss(logits, out["uncertainty"], labels, num_items_in_batch)
+        output = ClassifierOutput(loss, logits, out["uncertainty"] if return_uncertainty else None)
+        as_dict = self.config.return_dict if return_dict is None else return_dict
+        return output if as_dict else output.to_tuple()
+
+    def _encode(
+        self, input_ids: Tensor, mask: Tensor | None, uncertainty: bool, passes: bool
+    ) -> dict[str, Any]:
+        *earlier, last = self.layers
+        x = self.embeddings(input_ids)
+        for layer in earlier:
+            x = self._run_layer(layer, x, mask)["hidden_states"]
+        return self._run_layer(last, x, mask, uncertainty, passes)
+
+    def _run_layer(self, layer: nn.Module, *inputs: Any) -> dict[str, Any]:
+        if self.gradient_checkpointing and self.training:
+            # Whatever was asked for: the reentrant kind would detach the tensors in the dict.
+            checkpoint: Any = self._gradient_checkpointing_func
+            return checkpoint(layer, *inputs, use_reentrant=False)
+        return layer(*inputs)
+
+    def _loss(
+        self,
+        logits: Tensor,
+        uncertainty: dict[str, Tensor],
+        labels: Tensor,
+        n_items: Tensor | int | None,
+    ) -> Tensor:
+        """Every term is charged per row, so that accumulated batches add up to the large one."""
+        check_labels(labels, *logits.shape)
+        labels = labels.flatten().long()
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        auxiliary = sum(x for layer in self.layers for x in layer.get_auxiliary_losses().values())
+        of_head = uncertainty_loss(uncertainty, logits, reduction="none")
+        by_row = (
+            nn.functional.cross_entropy(logits, labels, reduction="none")
+            + self.config.uncertainty_loss_weight * of_head
+            + self.config.auxiliary_loss_weight * auxiliary
+        )
+        counted = labels != IGNORED_LABEL
+        divisor = counted.sum() if n_items is None else torch.as_tensor(n_items).to(labels.device)
+        return (by_row * counted).sum() / divisor.clamp(min=1)
+
+    def make_optimizer(
+        self,
+        lr: float = 2e-3,
+        *,
+        embedding_lr: float = 1e-2,
+        embedding_eps: float = 1e-3,
+        **rates: float,
+    ) -> torch.optim.AdamW:
+        """AdamW with a rate for each kind of weight, for `Trainer(optimizers=(this, None))`.
+
+        `embedding_eps` is far above a rare word's gradient, or Adam would memorise such words.
+        `rates` go to `parameter_groups`: `permutation_lr`, `bias_lr` and `weight_decay` (0).
+        """
+        words = self.embeddings.words.weight
+        groups = parameter_groups(self, lr=lr, **rates)
+        for group in groups:
+            group["params"] = [p for p in group["params"] if p is not words]
+        embedding_lr = validate.number("embedding_lr", embedding_lr, 0)
+        eps = validate.positive("embedding_eps", embedding_eps)
+        groups.append({"name": "embeddings", "params": [words], "lr": embedding_lr, "eps": eps})
+        return torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+
+
+def _new_parts(config: Any) -> nn.ModuleDict:
+    settings = checked_layer_config(config)
+    earlier = [BayesianExpectationTransformerLayer(settings) for _ in range(config.n_layers - 1)]
+    last = PoolingLayer(settings)
+    if config.attention_dropout is not None:
+        for layer in (*earlier, last):
+            layer.self_attn.averaging.dropout_p = config.attention_dropout
+    return nn.ModuleDict(
+        {
+            "embeddings": WordEmbeddings(config),
+            "layers": nn.ModuleList([*earlier, last]),
+            "dropout": nn.Dropout(settings.dropout),
+            "classifier": nn.Linear(last.linear1.out_features, config.num_labels),
+            "calibrator": TemperatureScaler(),
+            "review": StoredThreshold(),
+            "token_counts": TokenCounts(config.vocab_size),
+        }
+    )

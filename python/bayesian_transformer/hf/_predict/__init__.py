@@ -1,0 +1,1 @@
+"""Calibrated predictions, for any model that gives logits for each pass."""

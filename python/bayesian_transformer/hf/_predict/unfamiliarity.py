@@ -1,0 +1,53 @@
+"""A score for text that is unlike the training text."""
+
+import torch
+from torch import Tensor
+
+from bayesian_transformer._common.versioned import VersionedModule
+from bayesian_transformer._layers.moments import token_mean
+from bayesian_transformer.hf._predict.inputs import length_batches
+
+# Saved counts rely on these exact values: never change them.
+_PAIR_BUCKETS = 2**18
+_PAIR_FACTOR = 1_000_003
+
+
+class TokenCounts(VersionedModule):
+    """How often training saw each token, and each pair of neighbours (hashed).
+
+    A mean estimated from c examples has a posterior width of about 1 / sqrt(1 + c). A text's score
+    is the mean of that over its tokens, averaged with the same over its inner pairs.
+    """
+
+    tokens: Tensor
+    pairs: Tensor
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__()
+        self.register_buffer("tokens", torch.zeros(vocab_size, dtype=torch.int64))
+        self.register_buffer("pairs", torch.zeros(_PAIR_BUCKETS, dtype=torch.int64))
+
+    def fit(self, texts: list[Tensor]) -> None:
+        self.tokens.zero_()
+        self.pairs.zero_()
+        for _, ids, mask in length_batches(texts, 2**20):
+            real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
+            seen = (self.tokens, ids[real]), (self.pairs, _buckets(ids)[real[:, 1:]])
+            for counts, items in seen:
+                counts += items.bincount(minlength=len(counts)).to(counts.device)
+
+    def forward(self, ids: Tensor, real: Tensor | None) -> Tensor:
+        """(B, n) ids, padded on the right, to (B,) scores from 0 to 1."""
+        of_tokens = _mean_width(self.tokens[ids], real)
+        # The outer pairs hold the tokenizer's markers: they tell only where the text was cut.
+        inner = self.pairs[_buckets(ids[:, 1:-1])]
+        of_pairs = _mean_width(inner, None if real is None else real[:, 3:])
+        return torch.where(of_pairs > 0, (of_tokens + of_pairs) / 2, of_tokens)  # 0 is no pair
+
+
+def _buckets(ids: Tensor) -> Tensor:
+    return (ids[:, :-1] * _PAIR_FACTOR + ids[:, 1:]) % (2**31 - 1) % _PAIR_BUCKETS
+
+
+def _mean_width(counts: Tensor, real: Tensor | None) -> Tensor:
+    return token_mean((1 + counts).float().rsqrt().unsqueeze(2), real).squeeze(1)
