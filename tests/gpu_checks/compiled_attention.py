@@ -41,6 +41,7 @@ def problem(shape, dtype=torch.bfloat16, k=5, training=False):
         is_causal=False,
         scale=0.125,
         reduce="mean_var",
+        query_mask=empty(batch, n, dtype=torch.bool) if training else None,
     )
 
 

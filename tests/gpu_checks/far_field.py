@@ -7,7 +7,7 @@ import torch
 
 from bayes_kernels._ops.attention import triton as backend
 from bayes_kernels._ops.attention.triton import layout
-from tests.kernels.attention.cases import Case
+from tests.kernels.attention.cases import Case, check_masked_queries
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -89,6 +89,11 @@ class FarField:
         # The new mask takes another kernel, which a compiler may round in another way.
         slack = 0 if self.target.device == "cpu" else 1e-5
         torch.testing.assert_close(case.run(self.target), clean, rtol=slack, atol=slack)
+
+    @pytest.mark.parametrize("reduce", ["mean", "mean_var"])
+    def test_masked_queries_stay_out_of_the_far_field_and_the_strays(self, direct, reduce):
+        check_masked_queries(small(n=80, queries=0.6, reduce=reduce), self.target)
+        assert not direct[0].any()
 
     def test_a_sample_of_only_padding_gives_zeros(self, direct):
         case = small(n=20, mask="right", block=8)

@@ -16,6 +16,7 @@ from bayes_kernels._ops.attention.triton import launch, layout, prepare, softmax
 from bayes_kernels._tools.bench.attention import _direct_share
 from tests.backends import Target
 from tests.gpu_checks.far_field import BF16, FP16, FarField, cancelling, small
+from tests.kernels.attention.cases import check_masked_queries
 
 TRITON = Target("triton")
 
@@ -43,6 +44,13 @@ def strict(monkeypatch):
 )
 def test_short_sequences(options):
     small(**options).check(TRITON)
+
+
+@pytest.mark.parametrize("reduce", ["mean_var", "none"])
+def test_rows_outside_the_query_mask(reduce):
+    check_masked_queries(
+        small(n=20, k=2, mask="holes", block=8, queries=0.6, reduce=reduce), TRITON
+    )
 
 
 def test_no_saved_entry_is_left_uninitialised(monkeypatch):

@@ -113,18 +113,12 @@ def permuted_attention(
         bool(is_causal),
         head_size**-0.5 if scale is None else float(scale),
         reduce,
+        query_mask,
     )
-    out, var = _run(problem, query_mask, backend)
+    out, var = (
+        reference.run(problem) if backend == "reference" else fused.run(*problem, backend)[:2]
+    )
     return (out, var) if reduce == "mean_var" else out
-
-
-def _run(p: Problem, query_mask: Tensor | None, backend: str) -> tuple[Tensor, Tensor]:
-    if query_mask is None or backend == "cpu":
-        p = p._replace(query_mask=query_mask)
-        return reference.run(p) if backend == "reference" else fused.run(*p, backend)[:2]
-    wanted = query_mask[:, None, :, None]
-    out, var = _run(p._replace(query=p.query.where(wanted, 0)), None, backend)
-    return out.where(wanted, 0), var.where(wanted, 0) if p.reduce == "mean_var" else var
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -6,8 +6,7 @@ A backend module defines, besides what `backends` asks for:
 - `forward(problem, out, var, saved)`, which fills them in. `var` is None unless it is asked for;
 - `backward(problem, saved, grad_out, grad_var, grads)`, which fills in `grads`.
 
-Neither is called on empty inputs. Only the CPU kernel is given a `query_mask`: for the other
-backends, the public function applies it.
+Neither is called on empty inputs.
 """
 
 from typing import Any, NamedTuple

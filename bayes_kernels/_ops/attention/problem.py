@@ -25,7 +25,7 @@ class Problem(NamedTuple):
     is_causal: bool
     scale: float
     reduce: str
-    query_mask: Tensor | None = None  # (B, n) boolean, given only to the CPU kernel
+    query_mask: Tensor | None = None  # (B, n) boolean
 
 
 def dropout_threshold(p: float) -> int:

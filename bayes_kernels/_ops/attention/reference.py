@@ -30,6 +30,8 @@ def run(p: Problem) -> tuple[Tensor, Tensor]:
 
 def _passes(p: Problem) -> Tensor:
     query, key, value = (x.to(p.bias.dtype) for x in (p.query, p.key, p.value))
+    asks = None if p.query_mask is None else p.query_mask[:, None, :, None]
+    query = query if asks is None else query.where(asks, 0)
     mask = _additive_mask(p)
     # Padded slots may hold NaN, which a zero weight would not remove.
     unused = (mask == -math.inf).all(-2).unsqueeze(-1)
@@ -50,7 +52,7 @@ def _passes(p: Problem) -> Tensor:
             weights = weights + change - weights.detach() * change.sum(-1, keepdim=True)
         weights = weights.masked_fill(empty, 0)
         passes.append((weights if keep is None else weights * keep) @ value)
-    return torch.stack(passes)
+    return torch.stack(passes) if asks is None else torch.stack(passes).where(asks, 0)
 
 
 def _additive_mask(p: Problem) -> Tensor:

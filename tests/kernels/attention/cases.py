@@ -133,3 +133,20 @@ class Case:
         for name in exact:
             assert_close_to_oracle(actual[name], exact[name], plain[name], name, floor)
         return actual
+
+
+def check_masked_queries(case, target):
+    """They give zeros, though they and their upstream gradients hold NaN."""
+    masked = ~case.query_mask[:, None, :, None]
+    clean, weigh = case.check(target), case.weigh
+
+    def with_poisoned_gradients(outputs):
+        for x in outputs:
+            x.register_hook(lambda grad: grad.masked_fill(masked.to(grad.device), math.nan))
+        return weigh(outputs)
+
+    case.query, case.weigh = case.query.masked_fill(masked, math.nan), with_poisoned_gradients
+    results = case.run(target)
+    torch.testing.assert_close(results, clean)
+    for name in {"out", "var", "query"} & results.keys():
+        assert not results[name].masked_select(masked).any()

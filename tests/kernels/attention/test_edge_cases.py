@@ -7,7 +7,7 @@ import torch
 
 from bayes_kernels import permuted_attention
 from tests.backends import on
-from tests.kernels.attention.cases import Case
+from tests.kernels.attention.cases import Case, check_masked_queries
 
 pytestmark = on("permuted_attention", every_isa=False)
 
@@ -41,19 +41,7 @@ def test_padded_keys_and_values_may_hold_anything(target, poison, form, reduce):
 def test_masked_queries_and_their_upstream_gradients_may_hold_anything(target, reduce):
     case = Case(queries=0.5, block=16, reduce=reduce)
     case.query_mask[0] = False
-    masked = ~case.query_mask[:, None, :, None]
-    clean, weigh = case.run(target), case.weigh
-
-    def with_poisoned_gradients(outputs):
-        for x in outputs:
-            x.register_hook(lambda grad: grad.masked_fill(masked.to(grad.device), math.nan))
-        return weigh(outputs)
-
-    case.query, case.weigh = case.query.masked_fill(masked, math.nan), with_poisoned_gradients
-    results = case.run(target)
-    torch.testing.assert_close(results, clean)
-    for name in {"out", "var", "query"} & results.keys():
-        assert not results[name].masked_select(masked).any()
+    check_masked_queries(case, target)
 
 
 def test_one_element_is_enough_for_a_row_to_have_a_gradient(target):

@@ -79,6 +79,14 @@ def _optional(x: Tensor | None, p: Problem) -> Strided:
     return Strided(p.bias, 0, 0, 0, 0, 0) if x is None or not x.numel() else strided(x)
 
 
+def _query_mask(p: Problem) -> Strided:
+    """A batch of one keeps its stride, which would otherwise compile the kernels anew."""
+    if p.query_mask is None:
+        return _optional(None, p)
+    by_batch, by_token = p.query_mask.stride()
+    return Strided(p.query_mask, 0, by_batch, 0, 0, by_token)
+
+
 def _inputs(p: Problem, tables: Saved, config: Config) -> Inputs:
     return Inputs(
         query=strided(p.query),
@@ -88,6 +96,7 @@ def _inputs(p: Problem, tables: Saved, config: Config) -> Inputs:
         order=strided(tables.order),
         key_mask=_optional(tables.key_mask, p),
         pair_mask=_optional(p.mask if config.pair_mask else None, p),
+        query_mask=_query_mask(p),
         dropout_key=p.bias if p.dropout_key is None else p.dropout_key.contiguous(),
     )
 

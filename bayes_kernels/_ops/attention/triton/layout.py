@@ -34,6 +34,7 @@ class Inputs(NamedTuple):
     order: Strided  # three rows: each token's slot, each slot's token, each token's reach
     key_mask: Strided  # one row, added to the scores: -inf for a key that no query sees
     pair_mask: Strided
+    query_mask: Strided  # one row
     dropout_key: Any
 
 
@@ -64,6 +65,7 @@ class Head(NamedTuple):
     order: Strided
     key_mask: Strided
     pair_mask: Strided
+    query_mask: Strided
     seed: Any
     b: Any
     h: Any
@@ -91,6 +93,7 @@ class Config(NamedTuple):
     dropout: bool
     key_mask: bool
     pair_mask: bool
+    query_mask: bool
     shared: bool  # whether there is a far field
     gather: bool  # whether near keys in it are gathered; if not, they force the direct formula
     ragged: bool  # whether a tile of it can hold a key that does not count
@@ -120,6 +123,7 @@ def configure(p: Problem) -> Config:
         dropout=p.dropout_key is not None,
         key_mask=p.mask is not None,
         pair_mask=p.mask is not None and p.mask.shape[2] > 1 and p.mask.stride(2) != 0,
+        query_mask=p.query_mask is not None,
         shared=shared,
         gather=shared and width * GATHER_COST <= n,
         ragged=shared and (p.mask is not None or n % cols != 0),

@@ -29,6 +29,7 @@ from bayes_kernels._ops.attention.triton.tiles import (
     bias_at,
     in_head,
     in_pass,
+    is_query,
     kept_pairs,
     key_terms,
     load_rows,
@@ -57,11 +58,11 @@ def _gathered_tile(
 ) -> tuple[tl.tensor, tl.tensor, Stats]:
     """Unbiased scores, pulls and statistics of any queries against any keys; -1 is no token."""
     up = select_upstream(upstream, x)
-    terms = key_terms(x, j, C)
-    stats = as_column(load_stats(up, m, i, i >= 0, C))
-    dots = products(load_rows(x.query, i, i >= 0, C), load_rows(x.key, j, terms != -INF, C), C)
+    terms, real = key_terms(x, j, C), is_query(x, i, C)
+    stats = as_column(load_stats(up, m, i, real, C))
+    dots = products(load_rows(x.query, i, real, C), load_rows(x.key, j, terms != -INF, C), C)
     scores = to_scores(x, dots, i[:, None], j[None, :], terms[None, :], False, C)
-    grad = load_rows(in_pass(up.grad, m), i, i >= 0, C)
+    grad = load_rows(in_pass(up.grad, m), i, real, C)
     dots = products(grad, load_rows(x.value, j, terms != -INF, C), C)
     return scores, pulls_of(x, dots, kept_pairs(x, i[:, None], j[None, :], C), stats, C), stats
 

@@ -19,6 +19,7 @@ from bayes_kernels._ops.attention.triton.tiles import (
     afresh,
     in_head,
     in_pass,
+    is_query,
     load_rows,
     row_products,
     select_head,
@@ -47,7 +48,7 @@ def attention_forward(
     x = select_head(inputs, s, head, C)
     start = tile * C.rows - C.shift
     i = start + tl.arange(0, C.rows)
-    q = load_rows(x.query, i, within(i, s.n), C)
+    q = load_rows(x.query, i, is_query(x, i, C), C)
     keys = keys_for(x, start, C.rows, C)
     far = far_field(x, q, i, keys, C)
 
@@ -83,13 +84,13 @@ def attention_statistics(
     up = select_upstream(upstream, x)
     start = tile * C.rows - C.shift
     i = start + tl.arange(0, C.rows)
-    q = load_rows(x.query, i, within(i, s.n), C)
+    q = load_rows(x.query, i, is_query(x, i, C), C)
     keys = keys_for(x, start, C.rows, C)
     far = far_field(x, q, i, keys, C)
 
     for m in range(s.passes):
         i = afresh(start, m) + tl.arange(0, C.rows)
-        real = within(i, s.n)
+        real = is_query(x, i, C)
         output, top, norm, direct = one_pass(x, far, q, i, keys, m, C)
         grad = load_rows(in_pass(in_head(grad_out, x.b, x.h), m), i, real, C)
         if REDUCE == "mean_var":
@@ -115,11 +116,12 @@ def _merge_far_fields(
     A far key has the same weight in each, up to a factor for the row. So the sum of the factors
     is the new norm, and the passes' gradients are averaged by them.
     """
-    real = within(i, x.s.n)
+    real = is_query(x, i, C)
     norm, delta = tl.zeros_like(top), tl.zeros_like(top)
     grad = tl.full((C.rows, C.padded_d), 0.0, tl.float32)
     for m in range(x.s.passes):
-        stats = load_stats(up, m, i, within(i, tl.where(took_direct(up, m, tile), 0, x.s.n)), C)
+        shares = is_query(x, tl.where(took_direct(up, m, tile), -1, i), C)
+        stats = load_stats(up, m, i, shares, C)
         factor = weights_of(top, stats, C)
         norm += factor
         delta += factor * stats.delta

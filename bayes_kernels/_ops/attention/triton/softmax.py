@@ -15,6 +15,7 @@ from bayes_kernels._ops.attention.triton.tiles import (
     bias_tile,
     dropped,
     exp,
+    is_query,
     kept_pairs,
     kept_tile,
     key_terms,
@@ -139,5 +140,8 @@ def one_pass(
             sums = _empty(C)
     top, total, weighted = _sweep(x, sums, q, i, own_keys(keys, direct), m, False, C)
     empty = total == 0
+    if C.query_mask:
+        empty |= ~is_query(x, i, C)
+        weighted = tl.where(empty[:, None], 0.0, weighted)
     norm = tl.where(empty, 0.0, 1.0 / total)
     return weighted * (norm * x.s.keep_scale)[:, None], tl.where(empty, INF, top), norm, direct

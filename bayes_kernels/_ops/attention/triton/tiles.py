@@ -44,6 +44,7 @@ def select_head(x: Inputs, s: Scalars, index: tl.tensor, C: tl.constexpr) -> Hea
         in_head(x.order, b, h),
         in_head(x.key_mask, b, h),
         in_head(x.pair_mask, b, h),
+        in_head(x.query_mask, b, h),
         seed,
         b,
         h,
@@ -59,6 +60,15 @@ def address(t: Strided, row: tl.tensor, col: tl.tensor) -> tl.tensor:
 @triton.jit
 def within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
     return (index >= 0) & (index < size)
+
+
+@triton.jit
+def is_query(x: Head, i: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The other rows are never read: they may hold NaN, and so may their gradients."""
+    asks = within(i, x.s.n)
+    if C.query_mask:
+        asks = tl.load(address(x.query_mask, 0, i), mask=asks, other=0) != 0
+    return asks
 
 
 @triton.jit

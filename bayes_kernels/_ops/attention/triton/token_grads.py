@@ -24,13 +24,13 @@ from bayes_kernels._ops.attention.triton.tiles import (
     bias_tile,
     dropped,
     in_pass,
+    is_query,
     kept_tile,
     key_terms,
     load_rows,
     look_up,
     products,
     to_scores,
-    within,
 )
 from bayes_kernels._ops.attention.triton.windows import (
     Span,
@@ -52,7 +52,7 @@ from bayes_kernels._ops.attention.triton.windows import (
 def query_gradient(x: Head, up: Upstream, start: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """For C.cols queries, not yet times the scale."""
     i = start + tl.arange(0, C.cols)
-    q = load_rows(x.query, i, within(i, x.s.n), C)
+    q = load_rows(x.query, i, is_query(x, i, C), C)
     keys = keys_for(x, start, C.cols, C)
     dq = tl.full((C.cols, C.padded_d), 0.0, tl.float32)
     if C.gather:
@@ -74,7 +74,7 @@ def _sweep_keys(
     FAR: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     WIDTH: tl.constexpr = C.cols if FAR else C.step
-    real = within(i, x.s.n)
+    real = is_query(x, i, C)
     grad = load_rows(up.far_grad if FAR else in_pass(up.grad, m), i, real, C)
     stats = as_column(load_stats(up, m, i, real, C))
     slots = i if FAR else look_up(x, m, SLOT, i)
@@ -160,7 +160,7 @@ def _sweep_queries(
     slots = j if FAR else look_up(x, m, SLOT, j)
     for position in range(queries.first, queries.last - queries.gap, C.step):
         i = past_gap(queries, position) + tl.arange(0, C.step)
-        real = within(i, x.s.n)
+        real = is_query(x, i, C)
         q, grad = load_rows(x.query, i, real, C), load_rows(grads, i, real, C)
         stats = as_row(load_stats(up, m, i, real, C))
         scores = to_scores(x, products(k, q, C), i[None, :], j[:, None], terms[:, None], FAR, C)

@@ -17,12 +17,12 @@ from bayes_kernels._ops.attention.triton.tiles import (
     TOKEN,
     address,
     any_of,
+    is_query,
     key_terms,
     load_rows,
     look_up,
     row_products,
     to_scores,
-    within,
 )
 
 SCAN = tl.constexpr(1024)
@@ -119,7 +119,7 @@ def neighbours(x: Head, m: tl.tensor, slots: tl.tensor, offset: tl.tensor) -> tl
 def stray_terms(x: Head, i: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """`key_terms` for the near pairs that are strays, and -inf for the others."""
     start, end = window_of(x, tile_of(i, C), C)
-    stray = within(i, x.s.n) & (j < start if C.causal else (j < start) | (j >= end))
+    stray = is_query(x, i, C) & (j < start if C.causal else (j < start) | (j >= end))
     return key_terms(x, tl.where(stray, j, -1), C)
 
 
