@@ -24,7 +24,8 @@ class Target:
 
 def targets(op, *, every_isa=True, reference=True):
     """Parameters for the indirect fixture `target`: each backend of the op, on each device."""
-    found = [Target("reference"), Target("reference", "cuda")] if reference else []
+    plain = backends.in_pytorch(op) if reference else ()
+    found = [Target(backend, device) for backend in plain for device in ("cpu", "cuda")]
     for backend in backends.fused(op):
         if backend == "cpu":
             found += [Target("cpu", isa=isa) for isa in (ISAS if every_isa else [None])]
@@ -36,6 +37,12 @@ def targets(op, *, every_isa=True, reference=True):
         pytest.param((op, t), id=str(t), marks=[pytest.mark.gpu] if t.device == "cuda" else [])
         for t in found
     ]
+
+
+def opcheck(op, backend, *arguments):
+    """PyTorch's checks of a registration, on one backend's kernel."""
+    kernel = getattr(getattr(torch.ops, f"bayes_kernels_{backend}"), op).default
+    assert set(torch.library.opcheck(kernel, (*arguments, True)).values()) == {"SUCCESS"}
 
 
 def on(op, **options):

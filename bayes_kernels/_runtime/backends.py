@@ -6,6 +6,9 @@ An op's folder has `reference.py`, and a module for each fused backend that it l
 - `DEVICE`: the type of device on which it is a default;
 - `DTYPES`: the dtypes that it takes;
 - `why_missing() -> str | None`: the cause and the cure if it cannot run here. It may build.
+
+Where none of them fits, the op runs in plain PyTorch: on the first of its `IN_PYTORCH`, if it has
+something faster than the reference.
 """
 
 import functools
@@ -18,14 +21,18 @@ import torch
 
 from bayes_kernels._runtime.library import in_forward_mode
 
-NAMES = ("reference", "cpu", "triton", "cuda")
-# Each op's folder, by its public name.
+# These run on any device and dtype, and autograd differentiates them.
+IN_PYTORCH = ("pytorch", "reference")
+NAMES = (*IN_PYTORCH, "cpu", "triton", "cuda")
+# Each op's folder, by its name. The last two are the layers' own: see `_private`.
 OPS = {
     "permuted_attention": "attention",
     "sinkhorn": "sinkhorn",
     "gumbel_sinkhorn": "sinkhorn",
     "linear_assignment": "assignment",
     "fused_linear": "linear",
+    "pooled_linear": "pooled",
+    "draw_orders": "orders",
 }
 
 _warned: set[str] = set()
@@ -34,6 +41,11 @@ _warned: set[str] = set()
 def fused(op: str) -> tuple[str, ...]:
     """The op's fused backends, fastest first."""
     return _package(op).BACKENDS
+
+
+def in_pytorch(op: str) -> tuple[str, ...]:
+    """The op's other backends, fastest first."""
+    return getattr(_package(op), "IN_PYTORCH", ("reference",))
 
 
 @functools.cache
@@ -46,8 +58,15 @@ def module(op: str, backend: str) -> ModuleType:
     return importlib.import_module(f"bayes_kernels._ops.{OPS[op]}.{backend}")
 
 
-def choose(op: str, backend: str | None, like: torch.Tensor, obstacle: str | None = None) -> str:
-    """The backend for inputs like this one. `obstacle` is what only the reference supports."""
+def choose(
+    op: str,
+    backend: str | None,
+    device: str,
+    dtype: torch.dtype,
+    obstacle: str | None = None,
+    suited: bool = True,
+) -> str:
+    """The backend of a call. A fused one cannot take `obstacle`, and is slow unless `suited`."""
     if in_forward_mode():
         obstacle = "forward-mode differentiation"
     if torch.compiler.is_compiling():
@@ -55,20 +74,25 @@ def choose(op: str, backend: str | None, like: torch.Tensor, obstacle: str | Non
 
         if torch._C._are_functorch_transforms_active():  # it has no public counterpart
             obstacle = "torch.func transforms inside torch.compile"
-        return resolve_while_tracing(op, backend, like.device.type, like.dtype, obstacle)
-    return resolve(op, backend, like.device.type, like.dtype, obstacle)
+        return resolve_while_tracing(op, backend, device, dtype, obstacle, suited)
+    return resolve(op, backend, device, dtype, obstacle, suited)
 
 
 def resolve(
-    op: str, backend: str | None, device: str, dtype: torch.dtype, obstacle: str | None = None
+    op: str,
+    backend: str | None,
+    device: str,
+    dtype: torch.dtype,
+    obstacle: str | None = None,
+    suited: bool = True,
 ) -> str:
     backend = _from_environment(op) if backend is None else backend
     if backend is None:
-        return "reference" if obstacle else _fastest(op, device, dtype)
-    if backend == "reference":
+        return in_pytorch(op)[0] if obstacle or not suited else _fastest(op, device, dtype)
+    if backend in in_pytorch(op):
         return backend
     if backend not in fused(op):
-        known = ", ".join(map(repr, ("reference", *fused(op))))
+        known = ", ".join(map(repr, (*in_pytorch(op), *fused(op))))
         raise ValueError(f"backend is {backend!r}; {op} has {known}, or None for the fastest")
     kernels = module(op, backend)
     interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
@@ -91,7 +115,7 @@ def _from_environment(op: str) -> str | None:
     name = os.environ.get("BAYES_KERNELS_BACKEND")
     if name and name not in NAMES:
         raise ValueError(f"BAYES_KERNELS_BACKEND is {name!r}; expected one of {', '.join(NAMES)}")
-    return name if name in ("reference", *fused(op)) else None
+    return name if name in (*in_pytorch(op), *fused(op)) else None
 
 
 def _fastest(op: str, device: str, dtype: torch.dtype) -> str:
@@ -107,6 +131,6 @@ def _fastest(op: str, device: str, dtype: torch.dtype) -> str:
             warnings.warn(
                 f"bayes_kernels is using a much slower backend than {name!r}, because {reason}",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=8,
             )
-    return "reference"
+    return in_pytorch(op)[0]

@@ -7,6 +7,11 @@ from bayes_kernels._runtime.backends import resolve
 
 @torch.compiler.assume_constant_result
 def resolve_while_tracing(
-    op: str, backend: str | None, device: str, dtype: torch.dtype, obstacle: str | None
+    op: str,
+    backend: str | None,
+    device: str,
+    dtype: torch.dtype,
+    obstacle: str | None,
+    suited: bool,
 ) -> str:
-    return resolve(op, backend, device, dtype, obstacle)
+    return resolve(op, backend, device, dtype, obstacle, suited)

@@ -35,7 +35,7 @@ class BuildError(RuntimeError):
 
 @dataclasses.dataclass(frozen=True)
 class Library:
-    """A pybind11 module named BK_MODULE. Paths are relative to csrc/."""
+    """A Python module named BK_MODULE. Paths are relative to csrc/."""
 
     name: str
     units: tuple[str, ...]
@@ -44,11 +44,14 @@ class Library:
     cuda_flags: tuple[str, ...] = ()
 
     @classmethod
-    def simd(cls, op: str) -> "Library":
-        """csrc/<op>/cpu/, with its kernels compiled once for each instruction set."""
+    def simd(cls, op: str, *borrowed: str) -> "Library":
+        """csrc/<op>/cpu/, with its kernels compiled once for each instruction set.
+
+        They may include headers of the `borrowed` ops.
+        """
         isas = ("avx512", "avx2", "neon", "baseline")
         units = (f"{op}/cpu/bindings.cpp", *(f"isa/{isa}.cpp" for isa in isas))
-        return cls(op, units, (f"{op}/cpu", "isa"))
+        return cls(op, units, (*(f"{name}/cpu" for name in (op, *borrowed)), "isa"))
 
     @property
     def module_name(self) -> str:

@@ -14,7 +14,7 @@ def in_forward_mode() -> bool:
 
 
 def define_op(
-    name: str,
+    qualified: str,
     schema: str,
     run: Callable[..., Any],
     fake: Callable[..., Any],
@@ -23,16 +23,16 @@ def define_op(
     backward: Callable[..., Any] | None = None,
     vmap: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """Defines `torch.ops.bayes_kernels.<name>`, and returns a function that calls it.
+    """Defines the op "namespace::name", and returns a function that calls it.
 
     The op returns a tensor or a tuple of tensors, and takes its arguments by position.
     Without `backward`, differentiating it is an error. Without `vmap`, a batch is a loop.
     """
-    qualified = f"bayes_kernels::{name}"
+    namespace, name = qualified.split("::")
     torch.library.define(qualified, schema, tags=torch.Tag.pt2_compliant_tag)
     torch.library.impl(qualified, "default", run)
     torch.library.register_fake(qualified, fake)
-    op = getattr(torch.ops.bayes_kernels, name).default
+    op = getattr(getattr(torch.ops, namespace), name).default
 
     def refuse(ctx: Any, *grads: Tensor) -> None:
         raise RuntimeError(
@@ -67,6 +67,14 @@ def define_op(
         return function.apply(*args)
 
     return call
+
+
+def define_composite(name: str, schema: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Defines `torch.ops.bayes_kernels.<name>` as the calls that `run` makes, each time anew."""
+    qualified = f"bayes_kernels::{name}"
+    torch.library.define(qualified, schema, tags=torch.Tag.pt2_compliant_tag)
+    torch.library.impl(qualified, "CompositeImplicitAutograd", run)
+    return getattr(torch.ops.bayes_kernels, name).default
 
 
 def _looped(op: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:

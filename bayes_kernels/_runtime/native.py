@@ -2,6 +2,7 @@
 
 import os
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,21 @@ def view(tensor: Tensor | None) -> tuple[int, int, tuple[int, ...]] | None:
     return tensor.data_ptr(), _DTYPES.index(tensor.dtype), tensor.stride()
 
 
+def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    """The caller holds the list while native code runs, since it may own copies."""
+    return [None if x is None else x.contiguous() for x in tensors]
+
+
+def addresses(*tensors: Tensor | None) -> tuple[int, ...]:
+    """Contiguous tensors as csrc/common/module.h reads them."""
+    return tuple(0 if x is None else x.data_ptr() for x in tensors)
+
+
+def call(module: ModuleType, entry: str, *arguments: Any) -> Any:
+    """Every entry point ends with the instruction set and the number of threads."""
+    return getattr(module, entry)(*arguments, isa(module), threads())
+
+
 def isa(module: ModuleType) -> str:
     """The instruction set named by BAYES_KERNELS_ISA, or else this CPU's fastest."""
     supported: list[str] = module.isas()
@@ -30,3 +46,8 @@ def isa(module: ModuleType) -> str:
 def threads() -> int:
     """torch's thread count, but one after a fork: OpenMP would wait for the parent's threads."""
     return torch.get_num_threads() if os.getpid() == _IMPORTING_PROCESS else 1
+
+
+def words(key: Tensor | None) -> tuple[int, ...]:
+    """A Philox key as native code takes it."""
+    return (0, 0) if key is None else tuple(word & 0xFFFFFFFF for word in key.tolist())

@@ -29,3 +29,12 @@ def philox(key: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor) -> Tenso
         c0, c1, c2, c3 = high2 ^ c1 ^ k0, low2, high0 ^ c3 ^ k1, low0
         k0, k1 = (k0 + 0x9E3779B9) & _WORD, (k1 + 0xBB67AE85) & _WORD
     return torch.stack(torch.broadcast_tensors(c0, c1, c2, c3), dim=-1)
+
+
+def dropout_threshold(p: float) -> int:
+    """A weight is kept if its 16 random bits are at least this."""
+    return round(p * 65536)
+
+
+def dropout_scale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0.0

@@ -27,7 +27,9 @@ def run(args: argparse.Namespace) -> int:
     print(_ROW.format("op", "backend", "device", "dtype", "case", "error"), flush=True)
     passed = failed = missing = 0
     for op, backend, device in _targets(args.op, devices):
-        if backend != "reference" and (reason := backends.module(op, backend).why_missing()):
+        if backend not in backends.IN_PYTORCH and (
+            reason := backends.module(op, backend).why_missing()
+        ):
             print(_ROW.format(op, backend, device, "", "", f"MISSING: {reason}"), flush=True)
             missing += 1
             continue
@@ -53,7 +55,7 @@ def _devices(wanted: str | None) -> list[str]:
 def _targets(ops: list[str], devices: list[str]) -> Iterator[tuple[str, str, str]]:
     for device in devices:
         for op in ops:
-            yield op, "reference", device
+            yield from ((op, backend, device) for backend in backends.in_pytorch(op))
             for backend in backends.fused(op):
                 native = torch.device(device).type == backends.module(op, backend).DEVICE
                 if native or _interpreted(backend):
@@ -66,7 +68,7 @@ def _interpreted(backend: str) -> bool:
 
 def _cases(op: str, backend: str, device: str) -> Iterator[tuple[Case, torch.dtype]]:
     for case in CASES[op]:
-        for dtype in case.dtypes:
+        for dtype in () if backend in case.unlike else case.dtypes:
             if dtype != torch.bfloat16 or not _interpreted(backend):  # it computes bf16 wrongly
                 yield case, dtype
 

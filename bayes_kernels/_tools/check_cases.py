@@ -15,6 +15,13 @@ from bayes_kernels import (
     permuted_attention,
     sinkhorn,
 )
+from bayes_kernels._private import (
+    draw_key,
+    jittered_orders,
+    matched_orders,
+    pooled_linear,
+    repeated_orders,
+)
 
 # What a backend gives, and what it should.
 Results = tuple[list[Tensor], list[Tensor]]
@@ -26,6 +33,7 @@ class Case(NamedTuple):
     name: str
     dtypes: tuple[torch.dtype, ...]
     results: Callable[[str, str, torch.dtype], Results]  # of a backend, a device and a dtype
+    unlike: tuple[str, ...] = ()  # backends that draw other noise than the reference
 
 
 def _against_float64(op: Callable[..., Any], backend: str, *leaves: Tensor) -> Results:
@@ -127,6 +135,40 @@ def _linear(
     return _against_float64(apply, backend, *leaves)
 
 
+def _pooled(
+    batch: int, n: int, width: int, out: int, backend: str, device: str, dtype: torch.dtype
+) -> Results:
+    torch.manual_seed(0)
+    mask = (torch.arange(n) < torch.linspace(n, 0, batch).unsqueeze(1)).to(device)
+    # Products of eighths are exact, so rounding changes no winner. The first term breaks ties.
+    x, weight, bias = (
+        (4 * torch.randn(size)).round() / 8 for size in ((batch, n, width), (out, width), out)
+    )
+    x[..., 0], weight[:, 0] = torch.arange(n) / 128, 1 / 128
+    leaves = (tensor.to(device, dtype) for tensor in (x, weight, bias))
+    return _against_float64(functools.partial(pooled_linear, mask=mask), backend, *leaves)
+
+
+def _orders(kind: str, n: int, backend: str, device: str, dtype: torch.dtype) -> Results:
+    """Against the reference on the CPU, since stored models must give one result everywhere."""
+    torch.manual_seed(0)
+    mask, saved, logits = torch.rand(3, n) < 0.7, torch.randint(256, (4,)), torch.randn(3, 20, 20)
+    key, slots = draw_key(mask.device), logits[:, 0].argsort()
+
+    def draw(chosen: str, at: str) -> list[Tensor]:
+        rest = n, mask.to(at), chosen
+        if kind == "slots":
+            return list(repeated_orders(slots.to(at), *rest))
+        if kind == "matched":
+            return list(matched_orders(logits.to(at, dtype), saved.to(at, dtype), *rest))
+        source = key.to(at) if kind == "fresh" else saved.to(at, dtype)
+        return list(jittered_orders(source, 3, 1.5, *rest))
+
+    pairs = zip(draw(backend, device), draw("reference", "cpu"), strict=True)
+    wrong = [ours.cpu() != exact for ours, exact in pairs]
+    return wrong, [torch.zeros_like(x) for x in wrong]
+
+
 def _case(
     name: str, dtypes: tuple[torch.dtype, ...], results: Callable[..., Results],
     *args: Any, **options: Any,
@@ -172,6 +214,15 @@ CASES = {
     "fused_linear": [
         _case("128 to 200, ReLU", (FP32,), _linear, 50, 128, 200, relu=True),
         _case("300 to 70, dropout, norm, mask", (FP32,), _linear, 400, 300, 70,
-              norm=True, input_dropout_p=0.1, dropout_p=0.2),
+              norm=True, input_dropout_p=0.1, dropout_p=0.2)._replace(unlike=("pytorch",)),
+        _case("40 to 70, norm, mask", (FP32,), _linear, 30, 40, 70, norm=True),
+    ],
+    "pooled_linear": [
+        _case("n=200, 30 to 70, padding", (FP32,), _pooled, 4, 200, 30, 70),
+        _case("n=5, 300 to 600, padding", (FP32,), _pooled, 30, 5, 300, 600),
+    ],
+    "draw_orders": [
+        _case(f"n=70, {kind}", (FP32,), _orders, kind, 70)
+        for kind in ("fresh", "fixed", "slots", "matched")
     ],
 }  # fmt: skip

@@ -41,7 +41,12 @@ def _report_backends() -> int:
     """Prints each backend's state, after building it. Returns how many should run but do not."""
     failures = 0
     for op in backends.OPS:
-        print(f"{op}\n  {'reference':<10} available", flush=True)
+        print(
+            op,
+            *(f"  {name:<10} available" for name in backends.in_pytorch(op)),
+            sep="\n",
+            flush=True,
+        )
         for name in backends.fused(op):
             kernels = backends.module(op, name)
             wanted = kernels.DEVICE in _devices()

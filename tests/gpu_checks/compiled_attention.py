@@ -11,7 +11,8 @@ import pytest
 import torch
 import triton
 
-from bayes_kernels._ops.attention import fused
+from bayes_kernels._ops.attention import triton as backend
+from bayes_kernels._ops.attention.op import ATTENTION
 from bayes_kernels._ops.attention.problem import Problem
 from bayes_kernels._ops.attention.triton import layout
 from tests.gpu_checks.driver import stand_in
@@ -46,10 +47,13 @@ def problem(shape, dtype=torch.bfloat16, k=5, training=False):
 
 
 def launched(p, arch=90, backward=True):
+    results = [layout.empty(p.query) for layout in ATTENTION.results(p)]
+    grads = [layout.empty(p.query) for layout in ATTENTION.gradients(p, [True] * 5)]
+    saved = backend.saved_layout(p).empty(p.query)
     with stand_in(arch) as launches:
-        out, var, saved = fused._forward(*p, "triton")
+        ATTENTION.forward(backend, p, results, saved)
         if backward:
-            fused._backward(saved, out, var if p.reduce == "mean_var" else None, *p, "triton")
+            ATTENTION.backward(backend, p, saved, results, grads)
     return launches
 
 

@@ -29,7 +29,7 @@ def launches(arch, problem, backward):
 
 def gumbel(count, n, n_samples=1, tau=1.0):
     key = empty(2, dtype=torch.int64)
-    return Problem(empty(count, n, n), None, key, n_samples, tau, N_ITERS, 1.0, False)
+    return Problem(empty(count, n, n), None, key, None, n_samples, tau, N_ITERS, 1.0, False)
 
 
 @pytest.mark.parametrize(("arch", "count", "n", "backward"), CASES)
@@ -54,7 +54,13 @@ def test_samples_share_the_launch_and_annealing_compiles_nothing(backward):
 def test_sizes_in_half_precision_compile(n):
     """Triton turns an argument that equals 1 into a constant, which is of another type."""
     scores, sizes = empty(1, n, n, dtype=torch.bfloat16), empty(1, dtype=torch.int64)
-    assert len(launches(90, Problem(scores, sizes, None, 1, 1.0, 1, 0.0, False), True)) == 1
+    assert len(launches(90, Problem(scores, sizes, None, None, 1, 1.0, 1, 0.0, False), True)) == 1
+
+
+@pytest.mark.parametrize("n", [64, 130])
+def test_a_temperature_in_memory_compiles(n):
+    (launch,) = launches(90, gumbel(5, n)._replace(tau_tensor=empty(dtype=torch.bfloat16)), True)
+    assert n > 64 or launch.spilled == 0
 
 
 def test_a_planted_shortage_of_registers_shows_as_spills(monkeypatch):

@@ -55,8 +55,8 @@ def test_rows_outside_the_query_mask(reduce):
 
 def test_no_saved_entry_is_left_uninitialised(monkeypatch):
     """Deterministic mode fills new memory with this value."""
-    tables, empty = [], backend.empty_saved
-    monkeypatch.setattr(backend, "empty_saved", lambda p: tables.append(empty(p)) or tables[-1])
+    tables, forward = [], backend.forward
+    monkeypatch.setattr(backend, "forward", lambda *args: tables.append(args[-1]) or forward(*args))
     small(n=5, k=1, mask="holes", block=8).run(TRITON)
     assert (tables[0] != torch.iinfo(torch.int32).max).all()
 

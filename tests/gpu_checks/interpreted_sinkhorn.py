@@ -12,7 +12,12 @@ from bayes_kernels._ops.sinkhorn.triton import launch, tiles
 from tests.backends import Target
 from tests.kernels.sinkhorn import oracle
 from tests.kernels.sinkhorn import test_parity as parity
-from tests.kernels.sinkhorn.cases import check_gumbel, check_sinkhorn, value_and_gradient
+from tests.kernels.sinkhorn.cases import (
+    check_gumbel,
+    check_sinkhorn,
+    check_tau_as_a_tensor,
+    value_and_gradient,
+)
 
 TRITON = Target("triton")
 SHAPE = (2, 19, 19)
@@ -50,9 +55,22 @@ def test_sizes_ignore_what_lies_outside(path):
 def test_unchecked_sizes_are_clamped(path):
     scores, out = torch.randn(SHAPE), torch.empty(1, *SHAPE)
     launch.forward(
-        launch.Problem(scores, torch.tensor([2**40, -3]), None, 1, 1.0, 1, 0, False), out
+        launch.Problem(scores, torch.tensor([2**40, -3]), None, None, 1, 1.0, 1, 0, False), out
     )
     assert torch.allclose(out[0, 0], oracle.sinkhorn(scores[0], n_iters=1)) and not out[0, 1].any()
+
+
+def test_tau_may_be_a_tensor(path):
+    check_tau_as_a_tensor(TRITON, 19)
+
+
+@pytest.mark.parametrize("tau", [0, -1, math.nan, math.inf])
+def test_an_unchecked_tau_gives_nan(tau):
+    scores, out = torch.randn(SHAPE), torch.empty(1, *SHAPE)
+    launch.forward(
+        launch.Problem(scores, None, None, torch.tensor(float(tau)), 1, 1.0, 1, 0, False), out
+    )
+    assert out.isnan().all()
 
 
 def test_strides(path):
@@ -145,8 +163,8 @@ def read_one_column_too_many(x, item, row, col, other: tl.constexpr):
 )
 def test_a_planted_bug_fails(monkeypatch, owner, name, bug, symptom):
     def two_steps_at_once(*args, run=launch.sinkhorn_streamed.run, **options):
-        *before, first, last = args[:14]
-        return run(*before, first, last + 1, *args[14:], **options)
+        *before, first, last = args[:15]
+        return run(*before, first, last + 1, *args[15:], **options)
 
     for limit, value in PATHS["chunks"].items():
         monkeypatch.setattr(launch, limit, value)

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from bayes_kernels import linear_assignment
-from bayes_kernels._ops.assignment import fused
+from bayes_kernels._ops.assignment.op import ASSIGNMENT
 from bayes_kernels._runtime import backends, build, cuda
 from bayes_kernels._runtime.native import view
 
@@ -55,11 +55,11 @@ def test_without_nvcc_one_warning_names_the_fallback_and_its_cost(no_nvcc):
 def test_without_nvcc_matchings_go_to_the_cpu_kernel_and_back(no_nvcc, monkeypatch):
     calls = []
 
-    def solve(cost, maximize, check, backend):
-        calls.append((cost.device.type, maximize, check, backend))
-        return cost.new_empty(cost.shape[:-1], dtype=torch.int64)
+    def solve(p, backend):
+        calls.append((p.cost.device.type, p.maximize, p.check, backend))
+        return [p.cost.new_empty(p.cost.shape[:-1], dtype=torch.int64)]
 
-    monkeypatch.setattr(fused, "run", solve)
+    monkeypatch.setattr(ASSIGNMENT, "launch", solve)
     monkeypatch.setattr(backends.module("linear_assignment", "cpu"), "why_missing", lambda: None)
     with FakeTensorMode(), pytest.warns(RuntimeWarning, match="nvcc"):
         columns = linear_assignment(torch.empty(2, 3, 3, device="cuda"), maximize=True, check=False)

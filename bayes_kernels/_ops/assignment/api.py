@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from bayes_kernels._ops.assignment import checks, fused
-from bayes_kernels._runtime import backends
+from bayes_kernels._ops.assignment.op import ASSIGNMENT, Problem
+from bayes_kernels._runtime.checks import FLOATS, INTEGERS, check_dense, check_dtype
 
 
 def linear_assignment(
@@ -23,11 +23,8 @@ def linear_assignment(
     Returns:
         (..., r) int64: each row's column, or -1 for the rows left out when r > c.
     """
-    checks.check_cost(cost)
+    check_dense({"cost": cost}, {})
+    check_dtype("cost", cost, (*FLOATS, *INTEGERS, torch.bool))
     exact = torch.float32 if cost.is_floating_point() else torch.float64
     cost = cost.detach().to(torch.promote_types(cost.dtype, exact))
-    chosen = backends.choose("linear_assignment", backend, cost)
-    if cost.is_cuda and chosen == "reference" and backend is None:
-        # Without the CUDA kernel. On a GPU the reference would wait at every step of every path.
-        return linear_assignment(cost.cpu(), maximize=maximize, check=check).to(cost.device)
-    return fused.run(cost, bool(maximize), bool(check), chosen)
+    return ASSIGNMENT(Problem(cost, bool(maximize), bool(check)), backend)[0]

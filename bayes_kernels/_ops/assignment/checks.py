@@ -5,26 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-MAX_SIDE = 2**30  # kernels hold row and column indices in 32 bits
-
-
-def check_tensor(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} is a {type(x).__name__}; expected a tensor")
-    if x.layout != torch.strided or x.is_nested:
-        raise TypeError(f"{name} is sparse or nested; expected a dense tensor")
-    if x.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {x.dtype}; expected {' or '.join(map(str, dtypes))}")
+from bayes_kernels._runtime.checks import MAX_SIDE, bad_shape, check_dtype
 
 
 def check_cost(cost: Tensor) -> None:
-    check_tensor("cost", cost, (*FLOATS, *INTEGERS, torch.bool))
+    check_dtype("cost", cost, (torch.float32, torch.float64))
     if cost.dim() < 2 or cost.shape[-2] > MAX_SIDE or cost.shape[-1] > MAX_SIDE:
-        raise ValueError(
-            f"cost has shape {tuple(cost.shape)}; expected (..., r, c) with r, c <= 2**30"
-        )
+        raise bad_shape("cost", cost, "(..., r, c) with r, c <= 2**30")
 
 
 def check_solved(cost: Tensor, maximize: bool, first_match: Tensor) -> None:

@@ -16,5 +16,4 @@ def why_missing() -> str | None:
 
 
 def solve(cost: Tensor, maximize: bool, out: Tensor) -> None:
-    module = build.load(LIBRARY)
-    module.solve(*cost.shape, view(cost), maximize, view(out), native.isa(module), native.threads())
+    native.call(build.load(LIBRARY), "solve", *cost.shape, view(cost), maximize, view(out))

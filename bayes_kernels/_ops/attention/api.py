@@ -5,9 +5,10 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from bayes_kernels._ops.attention import checks, fused, reference
-from bayes_kernels._ops.attention.problem import MAX_FUSED_HEAD_SIZE, Problem
-from bayes_kernels._runtime import backends
+from bayes_kernels._ops.attention.checks import check_options
+from bayes_kernels._ops.attention.op import ATTENTION
+from bayes_kernels._ops.attention.problem import Problem
+from bayes_kernels._runtime.checks import check_dense
 from bayes_kernels._runtime.philox import draw_key
 
 
@@ -70,54 +71,31 @@ def permuted_attention(
             from them, and the query may hold anything. On the CPU those rows cost no work.
         backend: None for the fastest that fits, or the name of one, which never falls back.
     """
-    checks.check_tensors(
+    check_dense(
         {"query": query, "key": key, "value": value, "positions": positions, "bias": bias},
-        optional={
-            "attn_mask": attn_mask,
-            "relaxed": relaxed,
-            "ranks": ranks,
-            "query_mask": query_mask,
-        },
+        {"attn_mask": attn_mask, "relaxed": relaxed, "ranks": ranks, "query_mask": query_mask},
     )
-    query, key, value = _autocast(query), _autocast(key), _autocast(value)
-    attn_mask = None if attn_mask is None else _autocast(attn_mask)
-    checks.check_inputs(query, key, value, positions, bias)
-    checks.check_mask(attn_mask, query)
-    checks.check_query_mask(query_mask, query)
-    checks.check_relaxed(relaxed, ranks, query, positions)
-    checks.check_options(dropout_p, scale, reduce)
-    batch, _, n, head_size = query.shape
-
-    obstacle = None
-    if head_size > MAX_FUSED_HEAD_SIZE:
-        obstacle = f"a head size above {MAX_FUSED_HEAD_SIZE}"
-    elif attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled():
-        obstacle = "an attn_mask that requires a gradient"
-    backend = backends.choose("permuted_attention", backend, query, obstacle)
-
-    if relaxed is None or not torch.is_grad_enabled():
-        relaxed = ranks = None
-    elif ranks is None:
-        ranks = torch.arange(n, device=query.device).expand(batch, n)
+    check_options(dropout_p, scale, reduce)
+    head_size = max(query.shape[-1], 1) if query.dim() else 1  # the op refuses a bad shape
     problem = Problem(
-        query,
-        key,
-        value,
-        bias.to(torch.promote_types(query.dtype, torch.float32)),
+        _autocast(query),
+        _autocast(key),
+        _autocast(value),
+        bias,
         relaxed,
-        (positions if positions.dim() == 3 else positions.unsqueeze(1)).long(),
-        None if ranks is None else ranks.long(),
-        None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.dim())],
+        positions,
+        ranks,
+        None if attn_mask is None else _autocast(attn_mask),
+        query_mask,
         draw_key(query.device) if dropout_p > 0 else None,
         float(dropout_p),
         bool(is_causal),
         head_size**-0.5 if scale is None else float(scale),
         reduce,
-        query_mask,
     )
-    out, var = (
-        reference.run(problem) if backend == "reference" else fused.run(*problem, backend)[:2]
-    )
+    if relaxed is not None and not torch.is_grad_enabled():
+        problem = ATTENTION.checked(problem)._replace(relaxed=None, ranks=None)
+    out, var = ATTENTION(problem, backend)
     return (out, var) if reduce == "mean_var" else out
 
 

@@ -6,85 +6,90 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from bayes_kernels._ops.attention.problem import Problem
+from bayes_kernels._runtime.checks import (
+    FLOATS,
+    INTEGERS,
+    MAX_SIDE,
+    bad_shape,
+    check_devices,
+    check_dtype,
+    check_key,
+)
 from bayes_kernels._runtime.library import define_op
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_MAX_LENGTH = 2**30  # kernels hold token indices in 32 bits
+
+def checked(p: Problem) -> Problem:
+    check_devices(p)
+    _check_inputs(p.query, p.key, p.value, p.positions, p.bias)
+    _check_mask(p.mask, p.query)
+    _check_query_mask(p.query_mask, p.query)
+    _check_relaxed(p.relaxed, p.ranks, p.query, p.positions)
+    check_options(p.dropout_p, p.scale, p.reduce)
+    check_key("dropout_key", p.dropout_key, p.dropout_p > 0)
+    batch, _, n, _ = p.query.shape
+    ranks = None if p.relaxed is None else p.ranks
+    if p.relaxed is not None and ranks is None:
+        ranks = torch.arange(n, device=p.query.device).expand(batch, n)
+    return p._replace(
+        bias=p.bias.to(torch.float64 if p.query.dtype == torch.float64 else torch.float32),
+        positions=(p.positions if p.positions.dim() == 3 else p.positions.unsqueeze(1)).long(),
+        ranks=None if ranks is None else ranks.long(),
+        mask=None if p.mask is None else p.mask[(None,) * (4 - p.mask.dim())],
+    )
 
 
-def check_tensors(required: dict[str, Tensor], optional: dict[str, Tensor | None]) -> None:
-    given = required | {name: x for name, x in optional.items() if x is not None}
-    for name, x in given.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} is a {type(x).__name__}; expected a tensor")
-        if x.layout != torch.strided or x.is_nested:
-            raise TypeError(f"{name} is sparse or nested; expected a dense tensor")
-        if x.device != given["query"].device:
-            raise ValueError(f"{name} is on {x.device}; expected query's {given['query'].device}")
-
-
-def _check_dtype(name: str, x: Tensor, allowed: tuple[torch.dtype, ...]) -> None:
-    if x.dtype not in allowed:
-        expected = " or ".join(dict.fromkeys(map(str, allowed)))
-        raise TypeError(f"{name} has dtype {x.dtype}; expected {expected}")
-
-
-def _bad_shape(name: str, x: Tensor, expected: str) -> ValueError:
-    return ValueError(f"{name} has shape {tuple(x.shape)}; expected {expected}")
-
-
-def check_inputs(
+def _check_inputs(
     query: Tensor, key: Tensor, value: Tensor, positions: Tensor, bias: Tensor
 ) -> None:
-    _check_dtype("query", query, _FLOATS)
-    if query.dim() != 4 or query.shape[3] == 0 or query.shape[2] > _MAX_LENGTH:
-        raise _bad_shape("query", query, "(B, H, n, d) with d >= 1 and n <= 2**30")
+    check_dtype("query", query, FLOATS)
+    if query.dim() != 4 or query.shape[3] == 0 or query.shape[2] > MAX_SIDE:
+        raise bad_shape("query", query, "(B, H, n, d) with d >= 1 and n <= 2**30")
     for name, x in (("key", key), ("value", value)):
-        _check_dtype(name, x, (query.dtype,))
+        check_dtype(name, x, (query.dtype,))
         if x.shape != query.shape:
-            raise _bad_shape(name, x, f"query's {tuple(query.shape)}: this is self-attention")
+            raise bad_shape(name, x, f"query's {tuple(query.shape)}: this is self-attention")
     batch, heads, n, _ = query.shape
-    _check_dtype("positions", positions, _INTEGERS)
+    check_dtype("positions", positions, INTEGERS)
     shared = positions.dim() == 2 or (positions.dim() == 3 and positions.shape[1] == 1)
     per_sample = positions.dim() == 3 and positions.shape[1] == batch
     if not (shared or per_sample) or positions.shape[-1] != n or positions.shape[0] == 0:
-        raise _bad_shape("positions", positions, f"(k, {n}) or (k, {batch}, {n}) with k >= 1")
-    _check_dtype("bias", bias, _FLOATS)
+        raise bad_shape("positions", positions, f"(k, {n}) or (k, {batch}, {n}) with k >= 1")
+    check_dtype("bias", bias, FLOATS)
     if bias.dim() != 2 or bias.shape[0] != heads or bias.shape[1] % 2 == 0:
-        raise _bad_shape("bias", bias, f"({heads}, 2R+1): an odd number of offsets for each head")
+        raise bad_shape("bias", bias, f"({heads}, 2R+1): an odd number of offsets for each head")
 
 
-def check_mask(mask: Tensor | None, query: Tensor) -> None:
+def _check_mask(mask: Tensor | None, query: Tensor) -> None:
     if mask is None:
         return
-    _check_dtype("attn_mask", mask, (torch.bool, query.dtype, torch.float32))
+    check_dtype("attn_mask", mask, (torch.bool, query.dtype, torch.float32))
     full = (*query.shape[:3], query.shape[2])
     sizes = zip(reversed(mask.shape), reversed(full), strict=False)
     if mask.dim() > 4 or any(size != 1 and size != wanted for size, wanted in sizes):
-        raise _bad_shape("attn_mask", mask, f"one that broadcasts to (B, H, n, n) = {full}")
+        raise bad_shape("attn_mask", mask, f"one that broadcasts to (B, H, n, n) = {full}")
 
 
-def check_query_mask(query_mask: Tensor | None, query: Tensor) -> None:
+def _check_query_mask(query_mask: Tensor | None, query: Tensor) -> None:
     if query_mask is None:
         return
-    _check_dtype("query_mask", query_mask, (torch.bool,))
+    check_dtype("query_mask", query_mask, (torch.bool,))
     if query_mask.shape != (query.shape[0], query.shape[2]):
-        raise _bad_shape("query_mask", query_mask, f"(B, n) = {query.shape[0], query.shape[2]}")
+        raise bad_shape("query_mask", query_mask, f"(B, n) = {query.shape[0], query.shape[2]}")
 
 
-def check_relaxed(
+def _check_relaxed(
     relaxed: Tensor | None, ranks: Tensor | None, query: Tensor, positions: Tensor
 ) -> None:
     if relaxed is not None:
-        _check_dtype("relaxed", relaxed, _FLOATS)
+        check_dtype("relaxed", relaxed, FLOATS)
         k, shape = positions.shape[0], relaxed.shape
         if relaxed.dim() != 3 or shape[0] != k or shape[1] != shape[2] or shape[1] == 0:
-            raise _bad_shape("relaxed", relaxed, f"({k}, N, N) with N >= 1")
+            raise bad_shape("relaxed", relaxed, f"({k}, N, N) with N >= 1")
     if ranks is not None:
-        _check_dtype("ranks", ranks, _INTEGERS)
+        check_dtype("ranks", ranks, INTEGERS)
         if ranks.shape != (query.shape[0], query.shape[2]):
-            raise _bad_shape("ranks", ranks, f"(B, n) = {query.shape[0], query.shape[2]}")
+            raise bad_shape("ranks", ranks, f"(B, n) = {query.shape[0], query.shape[2]}")
 
 
 def check_options(dropout_p: float, scale: float | None, reduce: str) -> None:
@@ -126,7 +131,7 @@ def _checked_positions(positions: Tensor, ranks: Tensor | None) -> Tensor:
 
 # An op, so that the reference checks values under torch.compile and vmap too.
 checked_positions = define_op(
-    "checked_positions",
+    "bayes_kernels::checked_positions",
     "(Tensor positions, Tensor? ranks) -> Tensor",
     _checked_positions,
     lambda positions, ranks: torch.empty_like(positions),

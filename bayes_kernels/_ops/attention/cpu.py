@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._ops.attention.checks import check_index_values
-from bayes_kernels._ops.attention.fused import Gradients
-from bayes_kernels._ops.attention.problem import (
-    RELAXED_LOG_CAP,
-    Problem,
-    dropout_scale,
-    dropout_threshold,
-)
+from bayes_kernels._ops.attention.problem import RELAXED_LOG_CAP, Gradients, Problem
 from bayes_kernels._runtime import build, native
 from bayes_kernels._runtime.native import view
+from bayes_kernels._runtime.op import NOTHING, Layout
+from bayes_kernels._runtime.philox import dropout_scale, dropout_threshold
 
 DEVICE = "cpu"
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -26,8 +22,8 @@ def why_missing() -> str | None:
     return build.why_missing(LIBRARY)
 
 
-def empty_saved(p: Problem) -> Tensor:
-    return p.bias.new_empty(0)  # the backward pass recomputes all that it needs
+def saved_layout(p: Problem) -> Layout:
+    return NOTHING  # the backward pass recomputes all that it needs
 
 
 def forward(p: Problem, out: Tensor, var: Tensor | None, saved: Tensor) -> float:
@@ -53,8 +49,7 @@ def _call(entry: str, p: Problem, *tensors: Tensor | None) -> Any:
     except IndexError:  # the native check is fast; this one says what is wrong
         check_index_values(p.positions, p.ranks)
         raise
-    views = map(view, tensors)
-    return getattr(module, entry)(problem, *views, native.isa(module), native.threads())
+    return native.call(module, entry, problem, *map(view, tensors))
 
 
 def _native_problem(module: ModuleType, p: Problem) -> Any:
@@ -73,7 +68,7 @@ def _native_problem(module: ModuleType, p: Problem) -> Any:
         query_mask=view(p.query_mask),
         block=0 if p.relaxed is None else p.relaxed.shape[1],
         log_cap=RELAXED_LOG_CAP,
-        dropout_key=(0, 0) if p.dropout_key is None else p.dropout_key.tolist(),
+        dropout_key=native.words(p.dropout_key),
         dropout_threshold=dropout_threshold(p.dropout_p),
         dropout_scale=dropout_scale(p.dropout_p),
         causal=p.is_causal,

@@ -1,4 +1,4 @@
-"""The checked arguments of one call, as every backend receives them."""
+"""The arguments of one call, and its gradients."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ RELAXED_LOG_CAP = 8.0
 
 
 class Problem(NamedTuple):
-    """Shapes and dtypes are checked; strides are arbitrary."""
+    """The comments give the checked form, which backends receive. Strides are arbitrary."""
 
     query: Tensor  # (B, H, n, d), as are key and value
     key: Tensor
@@ -20,18 +20,19 @@ class Problem(NamedTuple):
     positions: Tensor  # (k, B or 1, n) int64. The values are not yet checked
     ranks: Tensor | None  # (B, n) int64, present exactly when relaxed is. Likewise unchecked
     mask: Tensor | None  # (B or 1, H or 1, n or 1, n or 1), boolean or additive
+    query_mask: Tensor | None  # (B, n) boolean
     dropout_key: Tensor | None  # (2,) int64, present exactly when dropout_p > 0
     dropout_p: float
     is_causal: bool
     scale: float
     reduce: str
-    query_mask: Tensor | None = None  # (B, n) boolean
 
 
-def dropout_threshold(p: float) -> int:
-    """A weight is kept if its 16 random bits are at least this."""
-    return round(p * 65536)
+class Gradients(NamedTuple):
+    """Uninitialised. `bias` and `relaxed` are contiguous fp32; `relaxed` is empty if unwanted."""
 
-
-def dropout_scale(p: float) -> float:
-    return 1 / (1 - p) if p < 1 else 0.0
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor
+    relaxed: Tensor

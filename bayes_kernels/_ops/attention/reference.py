@@ -7,13 +7,8 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._ops.attention.checks import checked_positions
-from bayes_kernels._ops.attention.problem import (
-    RELAXED_LOG_CAP,
-    Problem,
-    dropout_scale,
-    dropout_threshold,
-)
-from bayes_kernels._runtime.philox import philox
+from bayes_kernels._ops.attention.problem import RELAXED_LOG_CAP, Problem
+from bayes_kernels._runtime.philox import dropout_scale, dropout_threshold, philox
 
 
 def run(p: Problem) -> tuple[Tensor, Tensor]:

@@ -1,3 +1,4 @@
 """`fused_linear`: a linear map with the elementwise work that surrounds it in a layer."""
 
 BACKENDS = ("cpu",)
+IN_PYTORCH = ("pytorch", "reference")

@@ -1,11 +1,11 @@
 """The public function."""
 
-import torch
 from torch import Tensor
 
-from bayes_kernels._ops.linear import checks, fused, reference
+from bayes_kernels._ops.linear.checks import check_options
+from bayes_kernels._ops.linear.op import LINEAR
 from bayes_kernels._ops.linear.problem import Problem
-from bayes_kernels._runtime import backends
+from bayes_kernels._runtime.checks import check_dense
 from bayes_kernels._runtime.philox import draw_key
 
 
@@ -33,16 +33,16 @@ def fused_linear(
         residual: (..., out).
         norm_weight, norm_bias, eps: as in `layer_norm`, which runs only if it has a weight.
         mask: (...) boolean. Where it is False the result is zero, no gradient flows, and `input`
-            and `residual` may hold anything. On the CPU those rows cost no arithmetic.
+            and `residual` may hold anything. On the CPU those rows are skipped.
         backend: None for the fastest that fits, or the name of one, which never falls back.
     """
+    norm = {"norm_weight": norm_weight, "norm_bias": norm_bias}
+    check_dense(
+        {"input": input, "weight": weight},
+        {"bias": bias, "residual": residual, **norm, "mask": mask},
+    )
     tensors = (input, weight, bias, residual, norm_weight, norm_bias, mask)
-    p = Problem(*tensors, None, input_dropout_p, relu, dropout_p, eps)
-    checks.check_types(p)
-    autocast = not input.is_meta and torch.is_autocast_enabled(input.device.type)
-    checks.check_tensors(p, autocast)
-    checks.check_options(p)
-    backend = backends.choose("fused_linear", backend, input, "autocast" if autocast else None)
+    check_options(Problem(*tensors, None, input_dropout_p, relu, dropout_p, eps))
     key = draw_key(input.device) if input_dropout_p or dropout_p else None
-    p = Problem(*tensors, key, float(input_dropout_p), bool(relu), float(dropout_p), float(eps))
-    return reference.run(p) if backend == "reference" else fused.run(p, backend)
+    options = float(input_dropout_p), bool(relu), float(dropout_p), float(eps)
+    return LINEAR(Problem(*tensors, key, *options), backend)[0]

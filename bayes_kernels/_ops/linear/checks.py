@@ -2,50 +2,44 @@
 
 import math
 from numbers import Real
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from bayes_kernels._ops.linear.problem import Problem
-
-_OPTIONAL = ("bias", "residual", "norm_weight", "norm_bias", "mask")
-
-
-def check_types(p: Problem) -> None:
-    for name in ("input", "weight", *_OPTIONAL):
-        x = getattr(p, name)
-        if not isinstance(x, Tensor) and (x is not None or name not in _OPTIONAL):
-            raise TypeError(f"{name} is a {type(x).__name__}; expected a tensor")
-        if x is not None and (x.layout != torch.strided or x.is_nested):
-            raise TypeError(f"{name} is sparse or nested; expected a dense tensor")
+from bayes_kernels._runtime.checks import FLOATS, bad_shape, check_devices, check_dtype, check_key
 
 
-def check_tensors(p: Problem, autocast: bool) -> None:
-    if not p.input.is_floating_point():
-        raise TypeError(f"input has dtype {p.input.dtype}; expected a floating one")
+def checked(p: Problem, mixed: bool) -> Problem:
+    check_linear(p, mixed)
+    rows, out = p.input.shape[:-1], p.weight.shape[0]
+    for name, shape in (("residual", (*rows, out)), ("norm_weight", (out,)), ("norm_bias", (out,))):
+        _check_like_input(p, name, shape, mixed)
+    check_options(p)
+    check_key("dropout_key", p.dropout_key, p.input_dropout_p > 0 or p.dropout_p > 0)
+    return p
+
+
+def check_linear(p: Any, mixed: bool) -> None:
+    """The `input`, `weight`, `bias` and `mask` of a problem."""
+    check_devices(p)
+    check_dtype("input", p.input, FLOATS)
     if p.weight.dim() != 2 or p.weight.numel() == 0:
-        raise ValueError(
-            f"weight has shape {tuple(p.weight.shape)}; expected (out, in), both at least 1"
-        )
-    (out, width), rows = p.weight.shape, p.input.shape[:-1]
-    for name, x, shape in (
-        ("input", p.input, (*rows, width)),
-        ("weight", p.weight, (out, width)),
-        ("bias", p.bias, (out,)),
-        ("residual", p.residual, (*rows, out)),
-        ("norm_weight", p.norm_weight, (out,)),
-        ("norm_bias", p.norm_bias, (out,)),
-        ("mask", p.mask, (*rows,)),
-    ):
-        if x is None:
-            continue
+        raise bad_shape("weight", p.weight, "(out, in), both at least 1")
+    (out, width), rows = p.weight.shape, tuple(p.input.shape[:-1])
+    for name, shape in (("input", (*rows, width)), ("weight", (out, width)), ("bias", (out,))):
+        _check_like_input(p, name, shape, mixed)
+    if p.mask is not None:
+        check_dtype("mask", p.mask, (torch.bool,))
+        if p.mask.shape != rows:
+            raise bad_shape("mask", p.mask, rows)
+
+
+def _check_like_input(p: Any, name: str, shape: tuple[int, ...], mixed: bool) -> None:
+    if (x := getattr(p, name)) is not None:
         if x.shape != shape:
-            raise ValueError(f"{name} has shape {tuple(x.shape)}; expected {shape}")
-        if x.device != p.input.device:
-            raise ValueError(f"{name} is on {x.device}; expected input's device, {p.input.device}")
-        dtype = torch.bool if name == "mask" else p.input.dtype
-        if x.dtype != dtype and (name == "mask" or not autocast):
-            raise TypeError(f"{name} has dtype {x.dtype}; expected {dtype}")
+            raise bad_shape(name, x, shape)
+        check_dtype(name, x, FLOATS if mixed else (p.input.dtype,))
 
 
 def check_options(p: Problem) -> None:

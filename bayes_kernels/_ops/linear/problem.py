@@ -1,4 +1,4 @@
-"""The checked arguments of one call, as every backend receives them."""
+"""The arguments of one call."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Problem(NamedTuple):
-    """Shapes and dtypes are checked; strides are arbitrary."""
+    """Strides are arbitrary."""
 
     input: Tensor  # (..., in)
     weight: Tensor  # (out, in)

@@ -4,23 +4,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bayes_kernels._ops.attention.problem import dropout_scale, dropout_threshold
 from bayes_kernels._ops.linear.problem import Problem
-from bayes_kernels._runtime.philox import philox
+from bayes_kernels._ops.linear.tokens import zero_padding
+from bayes_kernels._runtime.philox import dropout_scale, dropout_threshold, philox
 
 
 def run(p: Problem) -> Tensor:
-    def masked(x: Tensor) -> Tensor:
-        return x if p.mask is None else x.where(p.mask.unsqueeze(-1), 0)
-
-    x = _dropout(masked(p.input), p.input_dropout_p, p.dropout_key, stream=0)
+    x = _dropout(zero_padding(p.input, p.mask), p.input_dropout_p, p.dropout_key, stream=0)
     x = functional.linear(x, p.weight, p.bias)
     x = _dropout(x.relu() if p.relu else x, p.dropout_p, p.dropout_key, stream=1)
     if p.residual is not None:
-        x = x + masked(p.residual)
+        x = x + zero_padding(p.residual, p.mask)
     if p.norm_weight is not None:
         x = functional.layer_norm(x, x.shape[-1:], p.norm_weight, p.norm_bias, p.eps)
-    return masked(x)
+    return zero_padding(x, p.mask)
 
 
 def _dropout(x: Tensor, p: float, key: Tensor | None, stream: int) -> Tensor:

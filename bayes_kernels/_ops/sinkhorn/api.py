@@ -1,21 +1,25 @@
 """The public functions."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bayes_kernels._ops.sinkhorn import checks, fused, reference
+from bayes_kernels._ops.sinkhorn import checks
+from bayes_kernels._ops.sinkhorn.op import SINKHORN
 from bayes_kernels._ops.sinkhorn.problem import Problem
-from bayes_kernels._runtime import backends
+from bayes_kernels._runtime.checks import bad_shape, check_dense
 from bayes_kernels._runtime.philox import draw_key
+
+_N_ITERS = 20
 
 
 def sinkhorn(
     scores: Tensor,
     *,
-    tau: float = 1.0,
-    n_iters: int = 20,
+    tau: float | Tensor = 1.0,
+    n_iters: int = _N_ITERS,
     sizes: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
@@ -27,25 +31,25 @@ def sinkhorn(
     Args:
         scores: (..., n, n), of a floating dtype, which the result keeps. `-inf` forbids a pair,
             and gives exactly 0. NaN or `inf` makes its own matrix NaN.
-        tau: the temperature, above 0.
+        tau: the temperature, above 0. A 0-d tensor on the device of `scores` can change without
+            a wait for the GPU or a new compilation. Only the reference differentiates it.
         n_iters: at least 1.
         sizes: (...) integers. Limits each matrix to its top-left block, with zeros outside.
         backend: None for the fastest that fits, or the name of one, which never falls back.
     """
-    matrices = _checked_matrices(scores, tau, n_iters)
-    if sizes is not None:
-        checks.check_sizes(sizes, scores)
-        sizes = checks.checked_sizes(sizes.long(), scores.shape[-1]).reshape(-1)
-    problem = Problem(matrices, sizes, None, 1, float(tau), int(n_iters), 0.0, False)
-    return _run("sinkhorn", problem, backend).view(scores.shape)
+    check_dense({"scores": scores}, {"sizes": sizes})
+    problem = _problem(scores, 1, tau, n_iters, 0.0, False)
+    if sizes is not None and sizes.shape != scores.shape[:-2]:
+        raise bad_shape("sizes", sizes, f"{tuple(scores.shape[:-2])}, one for each matrix")
+    return SINKHORN(problem._replace(sizes=sizes), backend)[0].view(scores.shape)
 
 
 def gumbel_sinkhorn(
     scores: Tensor,
     *,
     n_samples: int = 1,
-    tau: float = 1.0,
-    n_iters: int = 20,
+    tau: float | Tensor = 1.0,
+    n_iters: int = _N_ITERS,
     noise_scale: float = 1.0,
     hard: bool = False,
     generator: torch.Generator | None = None,
@@ -64,26 +68,28 @@ def gumbel_sinkhorn(
     Returns:
         (n_samples, ..., n, n), in the dtype of `scores`.
     """
-    matrices = _checked_matrices(scores, tau, n_iters)
-    checks.check_count("n_samples", n_samples, lowest=0)
-    checks.check_noise(noise_scale, generator, scores)
+    check_dense({"scores": scores}, {})
+    problem = _problem(scores, n_samples, tau, n_iters, noise_scale, hard)
+    checks.check_generator(generator, scores)
     key = draw_key(scores.device, generator) if noise_scale > 0 else None
-    problem = Problem(
-        matrices, None, key, n_samples, float(tau), int(n_iters), float(noise_scale), bool(hard)
-    )
-    return _run("gumbel_sinkhorn", problem, backend).view(n_samples, *scores.shape)
+    return SINKHORN(problem._replace(key=key), backend)[0].view(n_samples, *scores.shape)
 
 
-def _checked_matrices(scores: Tensor, tau: float, n_iters: int) -> Tensor:
+def keyed_gumbel_sinkhorn(
+    scores: Tensor, key: Tensor, n_samples: int, tau: Tensor, hard: bool
+) -> Tensor:
+    """`gumbel_sinkhorn` of (M, n, n) scores, with a key from `draw_key`."""
+    problem = _problem(scores, n_samples, tau, _N_ITERS, 1.0, hard)
+    return SINKHORN(problem._replace(key=key), None)[0]
+
+
+def _problem(
+    scores: Tensor, n_samples: int, tau: Any, n_iters: int, noise_scale: float, hard: bool
+) -> Problem:
+    """Checks what the conversion to a problem would otherwise hide."""
+    tau_tensor, tau = (tau, 1.0) if isinstance(tau, Tensor) else (None, tau)
     checks.check_scores(scores)
-    checks.check_tau(tau)
-    checks.check_count("n_iters", n_iters, lowest=1)
-    return scores.reshape(math.prod(scores.shape[:-2]), *scores.shape[-2:])
-
-
-def _run(op: str, problem: Problem, backend: str | None) -> Tensor:
-    chosen = backends.choose(op, backend, problem.scores)
-    if chosen == "reference":
-        # Unless the reference was asked for, as with float64, hard samples get the fastest solver.
-        return reference.run(problem, solver=backend)
-    return fused.run(*problem, chosen)[0]
+    checks.check_options(n_samples, tau, n_iters, noise_scale)
+    matrices = scores.reshape(math.prod(scores.shape[:-2]), *scores.shape[-2:])
+    options = float(tau), int(n_iters), float(noise_scale), bool(hard)
+    return Problem(matrices, None, None, tau_tensor, n_samples, *options)

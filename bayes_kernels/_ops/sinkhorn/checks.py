@@ -1,54 +1,69 @@
 """Refuses bad arguments before any backend sees them."""
 
 import math
-from numbers import Integral, Real
+from numbers import Real
 
 import torch
 from torch import Tensor
 
-from bayes_kernels._ops.assignment.checks import FLOATS, INTEGERS, MAX_SIDE, check_tensor
+from bayes_kernels._ops.sinkhorn.problem import Problem
+from bayes_kernels._runtime.checks import (
+    FLOATS,
+    INTEGERS,
+    MAX_COUNT,
+    MAX_SIDE,
+    bad_shape,
+    check_count,
+    check_devices,
+    check_dtype,
+    check_key,
+)
 from bayes_kernels._runtime.library import define_op
 
-_MAX_COUNT = 2**31 - 1  # matrices and samples are numbered by words of the random counter
+
+def checked(p: Problem) -> Problem:
+    """`sizes` keeps its shape, by which `check_values` names a bad one."""
+    check_devices(p)
+    check_scores(p.scores)
+    if p.scores.dim() != 3:
+        raise bad_shape("scores", p.scores, "(M, n, n)")
+    check_options(p.n_samples, p.tau, p.n_iters, p.noise_scale)
+    check_key("key", p.key, p.noise_scale > 0)
+    if p.tau_tensor is not None:
+        check_dtype("tau", p.tau_tensor, FLOATS)
+        if p.tau_tensor.dim():
+            raise bad_shape("tau", p.tau_tensor, "(): one temperature")
+    if p.sizes is None:
+        return p
+    check_dtype("sizes", p.sizes, INTEGERS)
+    if p.sizes.numel() != len(p.scores) or p.hard:
+        raise bad_shape("sizes", p.sizes, "one for each matrix, and soft samples")
+    return p._replace(sizes=p.sizes.long())
 
 
 def check_scores(scores: Tensor) -> None:
-    check_tensor("scores", scores, FLOATS)
+    check_dtype("scores", scores, FLOATS)
     shape = scores.shape
     if len(shape) < 2 or shape[-2] != shape[-1]:
-        raise ValueError(f"scores has shape {tuple(shape)}; expected square matrices (..., n, n)")
-    if shape[-1] > MAX_SIDE or math.prod(shape[:-2]) > _MAX_COUNT:
-        raise ValueError(
-            f"scores has shape {tuple(shape)}; expected under 2**31 matrices, with n <= 2**30"
-        )
+        raise bad_shape("scores", scores, "square matrices (..., n, n)")
+    if shape[-1] > MAX_SIDE or math.prod(shape[:-2]) > MAX_COUNT:
+        raise bad_shape("scores", scores, "under 2**31 matrices, with n <= 2**30")
 
 
-def check_sizes(sizes: Tensor, scores: Tensor) -> None:
-    check_tensor("sizes", sizes, INTEGERS)
-    if sizes.device != scores.device:
-        raise ValueError(f"sizes is on {sizes.device}; expected {scores.device}, as for scores")
-    if sizes.shape != scores.shape[:-2]:
-        raise ValueError(
-            f"sizes has shape {tuple(sizes.shape)}; expected {tuple(scores.shape[:-2])}, "
-            "one for each matrix"
-        )
+def check_options(n_samples: int, tau: float, n_iters: int, noise_scale: float) -> None:
+    check_count("n_samples", n_samples, lowest=0)
+    check_count("n_iters", n_iters, lowest=1)
+    _check_tau(tau)
+    if not isinstance(noise_scale, Real) or not 0 <= float(noise_scale) < math.inf:
+        raise ValueError(f"noise_scale is {noise_scale!r}; expected a finite number, 0 or more")
 
 
-def check_count(name: str, value: int, lowest: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
-        raise TypeError(f"{name} is {value!r}; expected an integer")
-    if not lowest <= value <= _MAX_COUNT:
-        raise ValueError(f"{name} is {value!r}; expected an integer from {lowest} to 2**31 - 1")
-
-
-def check_tau(tau: float) -> None:
+def _check_tau(tau: float) -> None:
     if not isinstance(tau, Real) or not 0 < float(tau) < math.inf:
         raise ValueError(f"tau is {tau!r}; expected a finite number above 0")
 
 
-def check_noise(noise_scale: float, generator: torch.Generator | None, scores: Tensor) -> None:
-    if not isinstance(noise_scale, Real) or not 0 <= float(noise_scale) < math.inf:
-        raise ValueError(f"noise_scale is {noise_scale!r}; expected a finite number, 0 or more")
+def check_generator(generator: torch.Generator | None, scores: Tensor) -> None:
     if generator is None:
         return
     if not isinstance(generator, torch.Generator):
@@ -59,17 +74,35 @@ def check_noise(noise_scale: float, generator: torch.Generator | None, scores: T
         )
 
 
-def _checked_sizes(sizes: Tensor, n: int) -> Tensor:
-    if sizes.is_cpu and (wrong := (sizes < 0) | (sizes > n)).any():
+def check_values(sizes: Tensor | None, tau: Tensor | None, n: int) -> None:
+    """A GPU is not waited for."""
+    if tau is not None and tau.is_cpu:
+        _check_tau(tau.item())
+    if sizes is not None and sizes.is_cpu and (wrong := (sizes < 0) | (sizes > n)).any():
         index = wrong.nonzero()[0].tolist()
         raise ValueError(f"sizes{index or ''} is {int(sizes[tuple(index)])}; expected 0 to {n}")
+
+
+def _checked_sizes(sizes: Tensor, n: int) -> Tensor:
+    check_values(sizes, None, n)
     return sizes.clone()
 
 
-# An op, so that values are checked under torch.compile and vmap too. A GPU is not waited for.
+def _is_valid_tau(tau: Tensor) -> Tensor:
+    check_values(None, tau, 0)
+    return (tau > 0) & (tau < math.inf)
+
+
+# Ops, so that the reference checks values under torch.compile and vmap too.
 checked_sizes = define_op(
-    "checked_sizes",
+    "bayes_kernels::checked_sizes",
     "(Tensor sizes, SymInt n) -> Tensor",
     _checked_sizes,
     lambda sizes, n: torch.empty_like(sizes),
+)
+is_valid_tau = define_op(
+    "bayes_kernels::is_valid_tau",
+    "(Tensor tau) -> Tensor",
+    _is_valid_tau,
+    lambda tau: torch.empty_like(tau, dtype=torch.bool),
 )

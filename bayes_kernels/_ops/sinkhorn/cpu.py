@@ -1,6 +1,5 @@
 """The fused SIMD kernels in csrc/sinkhorn/cpu/."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -9,13 +8,12 @@ from torch import Tensor
 from bayes_kernels._ops.sinkhorn.problem import Problem
 from bayes_kernels._runtime import build, native
 from bayes_kernels._runtime.native import view
+from bayes_kernels._runtime.op import Layout
 
 DEVICE = "cpu"
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Hard samples use the assignment solver.
-LIBRARY = dataclasses.replace(
-    build.Library.simd("sinkhorn"), folders=("sinkhorn/cpu", "assignment/cpu", "isa")
-)
+LIBRARY = build.Library.simd("sinkhorn", "assignment")
 _LARGEST_ACROSS_BATCH = 16  # that layout keeps no vectors
 _NOTHING = 2  # the size of `saved` without vectors: tracing would put a guard on 0 or 1
 
@@ -24,7 +22,7 @@ def why_missing() -> str | None:
     return build.why_missing(LIBRARY)
 
 
-def empty_saved(p: Problem) -> Tensor:
+def saved_layout(p: Problem) -> Layout:
     """Room for each iteration's two vectors, if they take a quarter of the matrix at most.
 
     Otherwise the backward pass runs the iterations again. The size is arithmetic, not a branch,
@@ -34,7 +32,7 @@ def empty_saved(p: Problem) -> Tensor:
     smallest = max(8 * p.n_iters, _LARGEST_ACROSS_BATCH + 1)
     kept = 0 if p.hard else torch.sym_min(1, n // smallest)
     size = kept * p.n_samples * count * 2 * p.n_iters * n
-    return p.scores.new_empty(torch.sym_max(size, _NOTHING), dtype=torch.float32)
+    return Layout((torch.sym_max(size, _NOTHING),), torch.float32)
 
 
 def forward(p: Problem, out: Tensor, saved: Tensor) -> None:
@@ -56,11 +54,11 @@ def backward(p: Problem, saved: Tensor, grad_out: Tensor, grad: Tensor) -> None:
 def _call(entry: str, p: Problem, saved: Tensor, *arguments: Any) -> None:
     module = build.load(LIBRARY)
     scores = p.scores.expand(p.n_samples, -1, -1, -1)
-    key = (0, 0) if p.key is None else p.key.tolist()
+    tau = p.tau if p.tau_tensor is None else p.tau_tensor.item()
     samples, count, n, _ = scores.shape
     history = None if len(saved) == _NOTHING else saved.contiguous().view(samples, count, -1, n)
-    options = *key, p.noise_scale, p.tau, p.n_iters
+    options = *native.words(p.key), p.noise_scale, tau, p.n_iters
     problem = module.Problem(
         samples, count, n, view(scores), view(p.sizes), *options, view(history)
     )
-    getattr(module, entry)(problem, *arguments, native.isa(module), native.threads())
+    native.call(module, entry, problem, *arguments)

@@ -1,9 +1,9 @@
 """The Triton backend, with no fallback for the CUDA C++ kernel that draws its hard samples."""
 
 from bayes_kernels._ops.sinkhorn import cuda_sampler, triton
-from bayes_kernels._ops.sinkhorn.triton import DEVICE, DTYPES, backward, empty_saved, forward
+from bayes_kernels._ops.sinkhorn.triton import DEVICE, DTYPES, backward, forward, saved_layout
 
-__all__ = ["DEVICE", "DTYPES", "backward", "empty_saved", "forward", "why_missing"]
+__all__ = ["DEVICE", "DTYPES", "backward", "forward", "saved_layout", "why_missing"]
 
 
 def why_missing() -> str | None:

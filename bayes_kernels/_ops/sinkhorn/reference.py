@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._ops.assignment.api import linear_assignment
+from bayes_kernels._ops.sinkhorn.checks import is_valid_tau
 from bayes_kernels._ops.sinkhorn.problem import Problem
 from bayes_kernels._runtime.philox import philox
 
@@ -49,19 +50,23 @@ def matching(scores: Tensor, solver: str | None) -> Tensor:
 
 
 def _soft(scores: Tensor, p: Problem) -> Tensor:
+    tau: float | Tensor = p.tau
+    if p.tau_tensor is not None:
+        tau = p.tau_tensor.where(is_valid_tau(p.tau_tensor.detach()), math.nan)
     if p.sizes is None:
-        return _iterate(scores, p.tau, p.n_iters)
+        return _iterate(scores, tau, p.n_iters)
     beyond = torch.arange(scores.shape[-1], device=scores.device) >= p.sizes.unsqueeze(1)
     outside = beyond.unsqueeze(1) | beyond.unsqueeze(2)
-    out = _iterate(scores.masked_fill(outside, -math.inf), p.tau, p.n_iters)
+    out = _iterate(scores.masked_fill(outside, -math.inf), tau, p.n_iters)
     return out.masked_fill(outside, 0)
 
 
-def _iterate(scores: Tensor, tau: float, n_iters: int) -> Tensor:
+def _iterate(scores: Tensor, tau: float | Tensor, n_iters: int) -> Tensor:
     forbidden = scores == -math.inf
     empty_rows, empty_columns = forbidden.all(-1, keepdim=True), forbidden.all(-2, keepdim=True)
     # scores / tau may be too large for fp32. After one iteration, all that matters is near 0.
-    logs = (scores if scores.device.type == "mps" else scores.double()) / tau
+    logs = scores if scores.device.type == "mps" else scores.double()
+    logs = (logs.masked_fill(forbidden, 0) / tau).masked_fill(forbidden, -math.inf)
     for _ in range(n_iters):
         for axis, empty in ((-1, empty_rows), (-2, empty_columns)):
             logs = logs.masked_fill(empty, 0).log_softmax(axis).masked_fill(empty, -math.inf)

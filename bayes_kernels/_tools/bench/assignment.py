@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from bayes_kernels import linear_assignment
-from bayes_kernels._runtime import backends
-from bayes_kernels._tools.bench.case import Case, Settings, Workload, parity_error
+from bayes_kernels._tools.bench.case import Case, Settings, Workload, backend_of, parity_error
 from bayes_kernels._tools.bench.sinkhorn import SHAPES, TINY
 
 # (M, n, n) costs to each matrix's columns.
@@ -31,7 +30,7 @@ def cases(settings: Settings, peers: Mapping[str, Solver] | None = None) -> Iter
 
 def _prepare(device: str, count: int, n: int, peers: Mapping[str, Solver]) -> Workload:
     costs = torch.randn(count, n, n, device=device)
-    backend = backends.choose("linear_assignment", None, costs)
+    backend = backend_of("linear_assignment", costs)
     work = Workload(backend, lambda: linear_assignment(costs), {}, lambda: _check(costs[:64]))
     work.bytes = costs.nbytes  # the only work that does not depend on the costs: reading them
     solvers = dict(peers)

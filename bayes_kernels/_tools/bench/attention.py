@@ -11,8 +11,7 @@ from bayes_kernels import permuted_attention
 from bayes_kernels._ops.attention import cpu, triton
 from bayes_kernels._ops.attention.problem import Problem
 from bayes_kernels._ops.attention.triton import layout
-from bayes_kernels._runtime import backends
-from bayes_kernels._tools.bench.case import Case, Settings, Workload, parity_error
+from bayes_kernels._tools.bench.case import Case, Settings, Workload, backend_of, parity_error
 from bayes_kernels._tools.bench.measure import seconds_per_call
 
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], list[Tensor]]
@@ -93,7 +92,7 @@ def _prepare(
         sample = (q, k, v, positions[:, :size].argsort().argsort(), bias)
         return parity_error(run(ours(None), sample), run(ours("reference"), sample), s.dtype)
 
-    backend = backends.choose("permuted_attention", None, query)
+    backend = backend_of("permuted_attention", query)
     work = Workload(
         backend, lambda: run(ours(None)), {"one plain call": lambda: run(_plain)}, check
     )
@@ -116,10 +115,12 @@ def _direct_share(
     backend: str, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, bias: Tensor
 ) -> float:
     scale, slots = q.shape[3] ** -0.5, positions.unsqueeze(1)
-    problem = Problem(q, k, v, bias, None, slots, None, None, None, 0.0, False, scale, "mean")
+    problem = Problem(q, k, v, bias, None, slots, None, None, None, None, 0.0, False, scale, "mean")
     if backend == "cpu":
-        return cpu.forward(problem, torch.empty_like(q), None, cpu.empty_saved(problem))
-    flags = triton.forward(problem, torch.empty_like(q), None, triton.empty_saved(problem))
+        return cpu.forward(problem, torch.empty_like(q), None, cpu.saved_layout(problem).empty(q))
+    flags = triton.forward(
+        problem, torch.empty_like(q), None, triton.saved_layout(problem).empty(q)
+    )
     if flags is None:
         return 1.0
     config = layout.configure(problem)  # the first and last tiles hold fewer rows

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from bayes_kernels._runtime import backends
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -45,6 +47,11 @@ class Case:
     name: str
     prepare: Callable[[], Workload]
     threads: int | None = None  # None keeps torch's setting
+
+
+def backend_of(op: str, x: Tensor) -> str:
+    """The one that a call on such a tensor gets."""
+    return backends.resolve(op, None, x.device.type, x.dtype)
 
 
 class ParityError(RuntimeError):

@@ -9,8 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from bayes_kernels._runtime import backends
-from bayes_kernels._tools.bench.case import Case, Settings, Workload, parity_error
+from bayes_kernels._tools.bench.case import Case, Settings, Workload, backend_of, parity_error
 from bayesian_transformer import BayesianExpectationTransformerLayer
 
 Baselines = dict[str, Callable[[], object]]
@@ -88,7 +87,7 @@ def _workload(
     lengths, width = batch.lengths().double(), x.shape[2]
     flops = products * float((24 * lengths * width**2 + 4 * lengths**2 * width).sum())
     notes: dict[str, object] = {} if real is None else {"padding": f"{1 - real.float().mean():.0%}"}
-    backend = backends.choose("permuted_attention", None, x)
+    backend = backend_of("permuted_attention", x)
     return Workload(backend, lambda: run(batch), baselines, check, notes, flops, 2 * x.nbytes)
 
 

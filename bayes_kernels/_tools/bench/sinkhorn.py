@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from bayes_kernels import gumbel_sinkhorn, sinkhorn
-from bayes_kernels._runtime import backends
-from bayes_kernels._tools.bench.case import Case, Settings, Workload, parity_error
+from bayes_kernels._tools.bench.case import Case, Settings, Workload, backend_of, parity_error
 
 # Scores, and whether to add noise, to the normalised matrices.
 Sampler = Callable[[Tensor, bool], Tensor]
@@ -102,7 +101,7 @@ def _prepare(s: Settings, job: Job, baselines: Mapping[str, Sampler]) -> Workloa
     works: dict[str, Callable[[], object]] = {
         name: functools.partial(run, sample) for name, sample in baselines.items()
     }
-    work = Workload(backends.choose("sinkhorn", None, scores), lambda: run(_ours), works, check)
+    work = Workload(backend_of("sinkhorn", scores), lambda: run(_ours), works, check)
     # An iteration is two matrix-vector products, and going back through one is two more and two
     # outer products. The noise, the exponentials and the repeated iterations do not count.
     work.flops = scores.numel() * N_ITERS * (12 if job.backward else 4)

@@ -1,4 +1,3 @@
-// The Python module of linear_assignment. bayes_kernels/_ops/assignment/ checks the arguments.
 #include "api.h"
 #include "common/binding.h"
 

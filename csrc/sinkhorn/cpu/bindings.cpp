@@ -1,4 +1,3 @@
-// The Python module of sinkhorn and gumbel_sinkhorn. bayes_kernels/_ops/sinkhorn/ checks the arguments.
 #include "api.h"
 #include "common/binding.h"
 

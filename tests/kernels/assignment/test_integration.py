@@ -8,7 +8,7 @@ import torch
 
 from bayes_kernels import linear_assignment
 from bayes_kernels._tools.bench.measure import thread_count
-from tests.backends import on
+from tests.backends import on, opcheck
 from tests.kernels.assignment.test_parity import COSTS, DTYPES, matched_costs
 
 each_backend = on("linear_assignment", every_isa=False)
@@ -115,6 +115,6 @@ def test_compile_keeps_the_check(target):
 @each_backend
 @pytest.mark.parametrize("shape", [(2, 3, 5), (2, 1, 5, 3)], ids=str)
 def test_opcheck(target, shape):
-    arguments = (torch.randn(shape, device=target.device), True, True, target.backend)
-    results = torch.library.opcheck(torch.ops.bayes_kernels.linear_assignment.default, arguments)
-    assert set(results.values()) == {"SUCCESS"}
+    opcheck(
+        "linear_assignment", target.backend, torch.randn(shape, device=target.device), True, True
+    )

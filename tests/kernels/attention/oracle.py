@@ -9,6 +9,8 @@ import math
 import numpy as np
 import torch
 
+from tests.kernels.philox import philox
+
 
 def toeplitz(band, n):
     """(H, 2R+1) to (H, n, n), where [h, s, t] is band[h, R + t - s] or zero."""
@@ -90,10 +92,6 @@ def relaxed_gradient(
 def dropout_factors(key, shape, p):
     """The documented mask for a Philox key, (B, H, n, n), in NumPy's unsigned integers."""
     b, h, i, j = np.indices(shape, dtype=np.uint64)
-    counter, (k0, k1) = [i, j // 8, h, b], key.tolist()
-    for _ in range(10):
-        x, y = counter[0] * 0xD2511F53, counter[2] * 0xCD9E8D57
-        counter = [y >> 32 ^ counter[1] ^ k0, y % 2**32, x >> 32 ^ counter[3] ^ k1, x % 2**32]
-        k0, k1 = (k0 + 0x9E3779B9) % 2**32, (k1 + 0xBB67AE85) % 2**32
+    counter = philox([i, j // 8, h, b], key.tolist())
     bits = np.choose((j % 8 // 2).astype(int), counter) >> (j % 2 * 16) & 0xFFFF
     return torch.from_numpy((bits >= round(p * 65536)) / (1 - p))

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from bayes_kernels import permuted_attention
 from bayes_kernels._tools.bench.measure import thread_count
-from tests.backends import Target, on
+from tests.backends import Target, on, opcheck
 from tests.kernels.attention.cases import Case
 
 every_backend = on("permuted_attention", every_isa=False)
@@ -28,11 +28,9 @@ def test_opcheck(target, reduce):
     query = query.transpose(1, 2).contiguous().transpose(1, 2)
     relaxed = torch.rand(3, 4, 4, device=target.device)
     leaves = [x.requires_grad_() for x in (query, key, value, bias, relaxed)]
-    others = [x.to(target.device) for x in (case.ranks, case.attn_mask, torch.tensor([1, 2]))]
-    query_mask = case.query_mask if target.backend == "cpu" else None
-    args = (*leaves, positions, *others, 0.1, True, 0.3, reduce, query_mask, target.backend)
-    results = torch.library.opcheck(torch.ops.bayes_kernels.permuted_attention.default, args)
-    assert set(results.values()) == {"SUCCESS"}
+    others = (case.ranks, case.attn_mask, case.query_mask, torch.tensor([1, 2]))
+    tensors = (*leaves, positions, *(x.to(target.device) for x in others))
+    opcheck("permuted_attention", target.backend, *tensors, 0.1, True, 0.3, reduce)
 
 
 @every_backend

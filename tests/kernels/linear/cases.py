@@ -3,6 +3,7 @@
 import torch
 
 from bayes_kernels import fused_linear
+from bayes_kernels._runtime.philox import draw_key
 
 STEPS = {
     "plain": ((), {}),
@@ -38,22 +39,35 @@ def results(function, leaves, **options):
     return {"out": out, **dict(zip(wanted, grads, strict=True))}
 
 
-def factors(name, p, shape, device):
-    """What the dropout of this name multiplies by, seen through an identity weight."""
+def factors(target, input_shape, shape, input_dropout_p, dropout_p):
+    """What the two dropouts multiply by, under the seed of `results`."""
     torch.manual_seed(1)
-    ones, identity = torch.ones(shape, device=device), torch.eye(shape[-1], device=device)
-    kept = fused_linear(ones, identity, **{name: p}, backend="reference") != 0
-    return kept.cpu().double() / (1 - p)
+    ones = [torch.ones(size, device=target.device) for size in (input_shape, shape)]
+    if target.backend == "pytorch":
+        draw_key(ones[0].device)  # which the op draws for every backend
+        pairs = zip(ones, (input_dropout_p, dropout_p), strict=True)
+        return [torch.nn.functional.dropout(x, p).cpu().double() for x, p in pairs]
+    found = []
+    for x, (name, p) in zip(
+        ones, {"input_dropout_p": input_dropout_p, "dropout_p": dropout_p}.items(), strict=True
+    ):
+        torch.manual_seed(1)
+        identity = torch.eye(x.shape[-1], device=x.device)
+        kept = fused_linear(x, identity, **{name: p}, backend="reference") != 0
+        found.append(kept.cpu().double() / (1 - p))
+    return found
 
 
 def oracle(
     input, weight, bias=0, *, input_dropout_p=0, relu=False, dropout_p=0, residual=0,
-    norm_weight=None, norm_bias=0, eps=1e-5, mask=None, device="cpu",
+    norm_weight=None, norm_bias=0, eps=1e-5, mask=None, target,
 ):  # fmt: skip
-    x = input * factors("input_dropout_p", input_dropout_p, input.shape, device).to(input)
+    shape = (*input.shape[:-1], len(weight))
+    before, after = factors(target, input.shape, shape, input_dropout_p, dropout_p)
+    x = input * before.to(input)
     x = torch.einsum("...i,oi->...o", x, weight) + bias
     x = x.clamp(min=0) if relu else x
-    x = x * factors("dropout_p", dropout_p, x.shape, device).to(x) + residual
+    x = x * after.to(x) + residual
     if norm_weight is not None:
         x = x - x.mean(-1, keepdim=True)
         x = x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * norm_weight + norm_bias

@@ -9,6 +9,8 @@ import torch
 from bayes_kernels import fused_linear
 from bayes_kernels._runtime.philox import draw_key
 from bayes_kernels._tools.bench.measure import thread_count
+from tests.backends import opcheck
+from tests.calls import calls
 from tests.kernels.linear.cases import make, results
 
 on_cpu = functools.partial(fused_linear, backend="cpu")
@@ -59,10 +61,8 @@ def test_each_call_drops_afresh():
 def test_opcheck(relu):
     leaves, _ = make("relu" if relu else "all")
     names = ("input", "weight", "bias", "residual", "norm_weight", "norm_bias")
-    rest = (torch.rand(3, 7) < 0.5, draw_key(torch.device("cpu")), 0.1, relu, 0.2, 1e-5, "cpu")
-    torch.library.opcheck(
-        torch.ops.bayes_kernels.fused_linear, (*map(leaves.get, names), *rest, not relu)
-    )
+    rest = (torch.rand(3, 7) < 0.5, draw_key(torch.device("cpu")), 0.1, relu, 0.2, 1e-5)
+    opcheck("fused_linear", "cpu", *map(leaves.get, names), *rest)
 
 
 def test_compiles_at_two_lengths():
@@ -77,8 +77,8 @@ def test_compiles_at_two_lengths():
 def test_a_graph_traced_without_gradients_refuses_them():
     leaves, _ = make("norm")
     x, weight, norm_weight = leaves.values()
-    rest = (None, None, None, 0.0, False, 0.0, 1e-5, "cpu", False)
-    out, _ = torch.ops.bayes_kernels.fused_linear(x, weight, None, None, norm_weight, *rest)
+    rest = (None, None, None, 0.0, False, 0.0, 1e-5, False)
+    out, _ = torch.ops.bayes_kernels_cpu.fused_linear(x, weight, None, None, norm_weight, *rest)
     with pytest.raises(RuntimeError, match="traced with gradients off"):
         out.sum().backward()
 
@@ -120,5 +120,27 @@ def test_autocast_is_that_of_pytorch():
     with torch.autocast("cpu", torch.bfloat16):
         expected = torch.nn.functional.linear(x, weight)
         torch.testing.assert_close(fused_linear(x.bfloat16(), weight), expected)
-        with pytest.raises(ValueError, match="does not support autocast"):
-            on_cpu(x, weight)
+        named = on_cpu(x.bfloat16(), weight)
+    torch.testing.assert_close(named, on_cpu(x.bfloat16().float(), weight), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_named_kernel_takes_16_bits_in_fp32(dtype):
+    leaves, options = make("all")
+    narrow = {name: x.detach().to(dtype).requires_grad_() for name, x in leaves.items()}
+    wide = {name: x.detach().float().requires_grad_() for name, x in narrow.items()}
+    found = results(on_cpu, narrow, **options)
+    assert {x.dtype for x in found.values()} == {dtype}
+    expected = results(on_cpu, wide, **options)
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0.02, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "kernels"),
+    [((512, 512), torch.float32, 1), ((513, 512), torch.float32, 0), ((8, 8), torch.bfloat16, 0)],
+)
+def test_the_kernel_is_the_default_only_where_it_is_the_fastest(sizes, dtype, kernels):
+    x, weight = torch.randn(2, sizes[1], dtype=dtype), torch.randn(sizes, dtype=dtype)
+    assert (
+        calls(lambda: fused_linear(x, weight)).count("bayes_kernels_cpu::fused_linear") == kernels
+    )

@@ -73,3 +73,18 @@ def assert_best_permutations(out, noisy):
     rounding = 2e-7 * noisy.nan_to_num(neginf=0).abs().max().item()  # of the fp32 noisy scores
     for sample, weights in zip(out.flatten(0, -3), noisy.flatten(0, -3), strict=True):
         assert not oracle.has_better_matching(-weights, sample.argmax(-1), rounding)
+
+
+def check_tau_as_a_tensor(target, n):
+    scores, upstream = torch.randn(2, 2, n, n, device=target.device)
+    scores[0, 0, 1] = -torch.inf
+
+    def run(tau):
+        torch.manual_seed(1)
+        options = {"tau": tau, "n_iters": 3, "backend": target.backend}
+        return value_and_gradient(lambda x: gumbel_sinkhorn(x, **options)[0], scores, upstream)
+
+    for dtype in (torch.float64, torch.bfloat16):
+        torch.testing.assert_close(
+            run(torch.tensor(0.375, dtype=dtype).to(target.device)), run(0.375)
+        )

@@ -5,15 +5,13 @@ import math
 import numpy as np
 import torch
 
+from tests.kernels.philox import philox
+
 
 def gumbel_noise(key, shape):
     """float64 noise of shape (samples, matrices, n, n), for a key of two words."""
     s, m, i, j = np.indices(shape, dtype=np.uint64)
-    words, (k0, k1) = [j, i // 4, m, s], key
-    for _ in range(10):
-        a, b = words[0] * np.uint64(0xD2511F53), words[2] * np.uint64(0xCD9E8D57)
-        words = [(b >> 32) ^ words[1] ^ k0, b % 2**32, (a >> 32) ^ words[3] ^ k1, a % 2**32]
-        k0, k1 = (k0 + 0x9E3779B9) % 2**32, (k1 + 0xBB67AE85) % 2**32
+    words = philox([j, i // 4, m, s], key)
     word = np.choose((i % 4).astype(int), words)
     return torch.from_numpy(-np.log(-np.log((word // 512 + 0.5) / 2**23)))
 

@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from bayes_kernels import gumbel_sinkhorn, linear_assignment, sinkhorn
 from bayes_kernels._tools.bench.measure import thread_count
-from tests.backends import on
+from tests.backends import on, opcheck
 from tests.kernels.sinkhorn import oracle
-from tests.kernels.sinkhorn.cases import value_and_gradient
+from tests.kernels.sinkhorn.cases import check_tau_as_a_tensor, value_and_gradient
 
 each_backend = on("sinkhorn", every_isa=False)
 
@@ -225,9 +225,10 @@ def test_opcheck(target, hard):
     scores = torch.randn(2, 25, 25, device=target.device, requires_grad=True)
     pair = torch.tensor([5, 3], device=target.device)
     sizes, key = (None, pair) if hard else (pair, None)
-    arguments = (scores, sizes, key, 1 + hard, 0.5, 3, float(hard), hard, target.backend)
-    results = torch.library.opcheck(torch.ops.bayes_kernels.sinkhorn.default, arguments)
-    assert set(results.values()) == {"SUCCESS"}
+    tau = torch.tensor(0.7, device=target.device) if hard else None
+    opcheck(
+        "sinkhorn", target.backend, scores, sizes, key, tau, 1 + hard, 0.5, 3, float(hard), hard
+    )
 
 
 def test_float64_and_meta_tensors_go_to_the_reference():
@@ -235,3 +236,18 @@ def test_float64_and_meta_tensors_go_to_the_reference():
     torch.testing.assert_close(sinkhorn(scores), oracle.sinkhorn(scores), atol=1e-14, rtol=0)
     assert torch.autograd.gradcheck(seeded(functools.partial(gumbel_sinkhorn, n_iters=2)), scores)
     assert gumbel_sinkhorn(scores.to("meta"), hard=True, n_iters=1).shape == (1, 3, 3)
+
+
+@on("sinkhorn", every_isa=False)
+@pytest.mark.parametrize("n", [5, 140])
+def test_tau_may_be_a_tensor(target, n):
+    check_tau_as_a_tensor(target, n)
+
+
+def test_a_learned_tau_gets_its_gradient_or_is_refused_by_name():
+    scores, tau = torch.randn(4, 4), torch.tensor(0.7, requires_grad=True)
+    scores[0, 1] = -torch.inf
+    assert torch.autograd.gradcheck(lambda t: sinkhorn(scores.double(), tau=t), tau.double())
+    assert torch.autograd.grad(sinkhorn(scores, tau=tau)[0, 0], tau)[0] != 0
+    with pytest.raises(ValueError, match="a tau that requires a gradient"):
+        sinkhorn(scores, tau=tau, backend="cpu")

@@ -25,7 +25,9 @@ def assert_distributed(probabilities):
 
 
 def test_the_noise_is_gumbel_and_uncorrelated():
-    problem = Problem(torch.zeros(8, 64, 64), None, torch.tensor([1, 2]), 8, 1.0, 1, 1.0, False)
+    problem = Problem(
+        torch.zeros(8, 64, 64), None, torch.tensor([1, 2]), None, 8, 1.0, 1, 1.0, False
+    )
     noise = reference.noisy_scores(problem).double()
     assert_distributed((-(-noise).exp()).exp())
     standard = (noise - 0.5772156649) / (math.pi / math.sqrt(6))

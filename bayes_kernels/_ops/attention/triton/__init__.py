@@ -3,12 +3,11 @@
 from torch import Tensor
 
 from bayes_kernels._ops.attention.checks import check_index_values
-from bayes_kernels._ops.attention.fused import Gradients
-from bayes_kernels._ops.attention.problem import Problem
-from bayes_kernels._ops.attention.triton.layout import empty_saved
+from bayes_kernels._ops.attention.problem import Gradients, Problem
+from bayes_kernels._ops.attention.triton.layout import saved_layout
 from bayes_kernels._runtime.triton import DEVICE, DTYPES, on_device_of, why_missing
 
-__all__ = ["DEVICE", "DTYPES", "backward", "empty_saved", "forward", "why_missing"]
+__all__ = ["DEVICE", "DTYPES", "backward", "forward", "saved_layout", "why_missing"]
 
 
 def forward(p: Problem, out: Tensor, var: Tensor | None, saved: Tensor) -> Tensor | None:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bayes_kernels._ops.attention.fused import Gradients
-from bayes_kernels._ops.attention.problem import Problem, dropout_scale, dropout_threshold
+from bayes_kernels._ops.attention.problem import Gradients, Problem
 from bayes_kernels._ops.attention.triton import layout
 from bayes_kernels._ops.attention.triton.gradients import attention_gradients
 from bayes_kernels._ops.attention.triton.layout import (
@@ -22,6 +21,7 @@ from bayes_kernels._ops.attention.triton.layout import (
 from bayes_kernels._ops.attention.triton.parameter_grads import SUM_TILE, Parts, sum_parts
 from bayes_kernels._ops.attention.triton.passes import attention_forward, attention_statistics
 from bayes_kernels._ops.attention.triton.prepare import MASK_COLS, prepare_tables
+from bayes_kernels._runtime.philox import dropout_scale, dropout_threshold
 from bayes_kernels._runtime.triton import ceil_div
 
 # A summed gradient is split among about this many programs: a few for each multiprocessor.

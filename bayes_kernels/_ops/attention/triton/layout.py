@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._ops.attention.problem import Problem
+from bayes_kernels._runtime.op import Layout
 from bayes_kernels._runtime.triton import ceil_div, dot_precision, next_power_of_two
 
 # The length from which the passes share their far field.
@@ -171,8 +172,8 @@ def _saved_shapes(p: Problem) -> list[tuple[int, ...]]:
     ]
 
 
-def empty_saved(p: Problem) -> Tensor:
-    return p.query.new_empty(sum(map(math.prod, _saved_shapes(p))), dtype=torch.int32)
+def saved_layout(p: Problem) -> Layout:
+    return Layout((sum(map(math.prod, _saved_shapes(p))),), torch.int32)
 
 
 def unpack(p: Problem, saved: Tensor) -> Saved:

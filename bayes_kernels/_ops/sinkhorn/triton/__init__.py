@@ -4,13 +4,14 @@ from torch import Tensor
 
 from bayes_kernels._ops.sinkhorn import cuda_sampler, reference
 from bayes_kernels._ops.sinkhorn.problem import Problem
+from bayes_kernels._runtime.op import NOTHING, Layout
 from bayes_kernels._runtime.triton import DEVICE, DTYPES, on_device_of, why_missing
 
-__all__ = ["DEVICE", "DTYPES", "backward", "empty_saved", "forward", "why_missing"]
+__all__ = ["DEVICE", "DTYPES", "backward", "forward", "saved_layout", "why_missing"]
 
 
-def empty_saved(p: Problem) -> Tensor:
-    return p.scores.new_empty(0)  # the backward pass runs the iterations again
+def saved_layout(p: Problem) -> Layout:
+    return NOTHING  # the backward pass runs the iterations again
 
 
 def forward(p: Problem, out: Tensor, saved: Tensor) -> None:

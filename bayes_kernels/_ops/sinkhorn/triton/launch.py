@@ -8,7 +8,7 @@ from torch import Tensor
 from bayes_kernels._ops.sinkhorn.problem import Problem
 from bayes_kernels._ops.sinkhorn.triton.on_chip import sinkhorn_on_chip
 from bayes_kernels._ops.sinkhorn.triton.streamed import Scratch, sinkhorn_streamed
-from bayes_kernels._ops.sinkhorn.triton.tiles import VECTORS, Strided
+from bayes_kernels._ops.sinkhorn.triton.tiles import LARGEST_INVERSE_TAU, VECTORS, Strided
 from bayes_kernels._runtime.triton import ceil_div, next_power_of_two
 
 ON_CHIP_UP_TO = 128
@@ -20,7 +20,6 @@ PANEL = 4096
 MOST_CHUNKS = 32
 LEAST_HEIGHT = 32
 _PHILOX_ROWS = 4  # one counter serves this many rows
-_LARGEST_INVERSE_TAU = 1e300  # finite, or 0 / tau would be NaN
 
 
 def forward(p: Problem, out: Tensor) -> None:
@@ -49,7 +48,7 @@ def _launch(p: Problem, result: Tensor, upstream: Tensor | None) -> None:
         Strided(result, *result.stride()),
         None if upstream is None else Strided(upstream, *upstream.stride()),
         p.n_samples * count, count, n, p.n_iters, p.noise_scale,
-        min(1 / p.tau, _LARGEST_INVERSE_TAU),
+        min(1 / p.tau, LARGEST_INVERSE_TAU), p.tau_tensor,
     )  # fmt: skip
     (_on_chip if n <= ON_CHIP_UP_TO else _streamed)(p, arguments, upstream is not None)
 

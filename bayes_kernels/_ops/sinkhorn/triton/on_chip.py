@@ -11,13 +11,15 @@ from bayes_kernels._ops.sinkhorn.triton.tiles import V_BEFORE, VECTORS, A, B, St
 def sinkhorn_on_chip(
     scores: Strided, sizes: tl.tensor, key: tl.tensor, result: Strided, upstream: Strided,
     items: tl.tensor, count: tl.tensor, n: tl.tensor, n_iters: tl.tensor,
-    noise_scale: tl.tensor, inverse_tau: tl.float64,
+    noise_scale: tl.tensor, inverse_tau: tl.float64, tau: tl.tensor,
     history: tl.tensor, ITEMS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the matrices, or given `upstream` each sample's gradient.
 
     For that, `history` is scratch of shape (programs * ITEMS, n_iters, VECTORS, COLS).
     """
+    if tau is not None:
+        inverse_tau = tiles.inverse_of(tau)
     index = tl.program_id(0).to(tl.int64) * ITEMS + tl.arange(0, ITEMS)[:, None, None]
     item = tiles.locate(index, items, count, n, sizes)
     row, col = tiles.indices(0, COLS, COLS)

@@ -43,11 +43,13 @@ class Chunk(NamedTuple):
 def sinkhorn_streamed(
     scores: Strided, sizes: tl.tensor, key: tl.tensor, result: Strided, upstream: Strided,
     items: tl.tensor, count: tl.tensor, n: tl.tensor, n_iters: tl.tensor,
-    noise_scale: tl.tensor, inverse_tau: tl.float64,
+    noise_scale: tl.tensor, inverse_tau: tl.float64, tau: tl.tensor,
     scratch: Scratch, first: tl.tensor, last: tl.tensor, chunks: tl.tensor, slots: tl.tensor,
     height: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Runs steps `first` to `last`, on `height` rows of one item."""
+    if tau is not None:
+        inverse_tau = tiles.inverse_of(tau)
     index, number = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks
     item = tiles.locate(index, items, count, n, sizes)
     own = Scratch(

@@ -16,6 +16,8 @@ import triton.language as tl
 
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
+LARGEST_INVERSE_TAU = 1e300  # finite, or 0 / tau would be NaN
+_SMALLEST_TAU = tl.constexpr(1 / LARGEST_INVERSE_TAU)
 # The vectors kept for each iteration. V_BEFORE is v as the row step saw it.
 A, U, B, V_BEFORE, V, VECTORS = map(tl.constexpr, range(6))
 
@@ -99,6 +101,14 @@ def add_noise(
         words = tl.join(tl.join(w0, w2), tl.join(w1, w3))  # (matrices, groups, columns, 2, 2)
         x += noise_scale * gumbel(tl.reshape(tl.permute(words, (0, 1, 3, 4, 2)), x.shape))
     return x
+
+
+@triton.jit
+def inverse_of(tau: tl.tensor) -> tl.tensor:
+    """Of a temperature in memory. One that is not finite and above 0 gives NaN."""
+    value = tl.load(tau).to(tl.float64)
+    inverse = 1.0 / tl.maximum(value, tl.full((), _SMALLEST_TAU, tl.float64))
+    return tl.where((value > 0) & (value < INF), inverse, inverse * 0 * INF)
 
 
 @triton.jit

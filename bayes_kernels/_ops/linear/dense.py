@@ -1,0 +1,58 @@
+"""What `fused_linear` and `pooled_linear` share: when their fp32 kernels are the ones to run."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayes_kernels._runtime import backends
+from bayes_kernels._runtime.op import Op, Optionals, P, Tensors
+
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+class DenseOp(Op[P]):
+    """Its problem starts with `input`, `weight` and `bias`."""
+
+    def checked(self, p: P, mixed: bool = False) -> P:
+        """With `mixed`, as under autocast, the tensors may be of several floating dtypes."""
+        raise NotImplementedError
+
+    def obstacle(self, p: P) -> str | None:
+        return None if all(map(_is_ordinary, p[:3])) else "a tensor subclass"
+
+    def suits_kernels(self, p: P) -> bool:
+        return not _is_narrow(p[0])
+
+    def backward(
+        self, kernels: Any, p: P, saved: Tensor, upstream: Optionals, grads: Tensors
+    ) -> None:
+        kernels.backward(p, saved, upstream[0], [grad if grad.numel() else None for grad in grads])
+
+    def run(self, p: P, backend: str | None) -> Tensors:
+        """16 bits are faster in PyTorch, so only a kernel that was named takes them, in fp32."""
+        if not _is_narrow(p[0]):
+            return super().run(p, backend)
+        chosen, p = self.choose(p, backend, torch.float32), self.checked(p, _is_autocast(p[0]))
+        if chosen in backends.IN_PYTORCH:
+            return self.in_pytorch(p, chosen, backend)
+        (out,) = self.launch(self.problem(*map(_widened, p)), chosen)
+        return (out if _is_autocast(p[0]) else out.to(p[0].dtype),)
+
+
+def _is_autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def _is_narrow(x: Tensor) -> bool:
+    return x.dtype in _HALVES or (x.dtype == torch.float32 and _is_autocast(x))
+
+
+def _widened(x: Any) -> Any:
+    return x.float() if isinstance(x, Tensor) and x.is_floating_point() else x
+
+
+def _is_ordinary(x: Tensor | None) -> bool:
+    """A quantised or sharded weight knows PyTorch's ops alone. Tracing's stand-ins know ours."""
+    kind = type(x)
+    return x is None or kind in (Tensor, nn.Parameter) or "torch._subclasses" in kind.__module__

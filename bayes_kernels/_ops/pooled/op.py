@@ -1,0 +1,47 @@
+"""Connects the definition to the backends.
+
+A fused backend's module defines, besides what `backends` asks for:
+
+- `saved_layout(problem)`: of the tensor that forward hands to backward;
+- `forward(problem, out, saved)`, which fills them in;
+- `backward(problem, saved, grad_out, grads)`, which fills in those of `grads` that are not None.
+
+What they fill in is contiguous.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from bayes_kernels._ops.linear.checks import check_linear
+from bayes_kernels._ops.linear.dense import DenseOp
+from bayes_kernels._ops.pooled import BACKENDS, reference
+from bayes_kernels._ops.pooled.problem import Problem
+from bayes_kernels._runtime.checks import MAX_SIDE, bad_shape
+from bayes_kernels._runtime.op import Layout, Tensors
+
+
+class Pooled(DenseOp[Problem]):
+    name = "pooled_linear"
+    problem = Problem
+    arguments = "Tensor input, Tensor weight, Tensor? bias, Tensor? mask"
+    n_differentiable = 3
+
+    def checked(self, p: Problem, mixed: bool = False) -> Problem:
+        if p.input.dim() != 3 or p.input.shape[1] > MAX_SIDE:
+            raise bad_shape("input", p.input, "(B, n, in) with n <= 2**30")
+        check_linear(p, mixed)
+        return p
+
+    def in_pytorch(self, p: Problem, chosen: str, named: str | None) -> Tensors:
+        return (reference.run(p),)
+
+    def results(self, p: Problem) -> Sequence[Layout]:
+        return [Layout((p.input.shape[0], p.weight.shape[0]), p.input.dtype)]
+
+    def forward(self, kernels: Any, p: Problem, results: Tensors, saved: Tensor) -> None:
+        kernels.forward(p, results[0], saved)
+
+
+POOLED = Pooled(*BACKENDS)

@@ -1,0 +1,97 @@
+// Each pass orders the ranks 0...n-1 once. Each sample then keeps the ranks that it has.
+#pragma once
+
+#include "assignment/cpu/solver.h"
+#include "noise.h"
+
+namespace bk::BK_ISA {
+
+// One thread's scratch memory, for the order of one pass.
+class Sorter {
+ public:
+  explicit Sorter(const Problem& p) : p_(p), keyed_(p.block ? p.block : p.n) {
+    if (p.logits) solver_.reset(new Solver<float>(p.block, p.block));
+  }
+
+  // Lists the n ranks by slot. Ties keep the order of the ranks.
+  void order(int64_t m, int32_t* by_slot) {
+    const int64_t size = keyed_.size();
+    for (int32_t rank = 0; rank < size; ++rank) keyed_[rank] = {0, rank};
+    if (p_.slots) read_slots(m);
+    else if (p_.logits) match(m);
+    else jitter(m);
+    std::sort(keyed_.begin(), keyed_.end());
+    for (int64_t first = 0; first < p_.n; first += size)
+      for (const auto& [key, rank] : keyed_)
+        if (first + rank < p_.n) *by_slot++ = first + rank;
+  }
+
+ private:
+  void read_slots(int64_t m) {
+    for (auto& [key, rank] : keyed_)
+      key = std::clamp<int64_t>(p_.slots[m * p_.block + rank], 0, p_.block - 1);
+  }
+
+  // Logits that have no matching leave the ranks in order.
+  void match(int64_t m) {
+    const uint32_t of_pass = fixed_word(p_.key[0], m);
+    for (int64_t i = 0; i < p_.block; ++i) {
+      const float* logits = p_.logits + (m * p_.block + i) * p_.block;
+      float* costs = solver_->row(i);
+      fixed_gumbels(fixed_word(of_pass, i), p_.block, costs);
+      for (int64_t j = 0; j < p_.block; ++j) costs[j] = -(logits[j] + costs[j]);
+      std::fill(costs + p_.block, costs + solver_->width(), kInf);
+    }
+    if (solver_->solve())
+      for (auto& [key, rank] : keyed_) key = solver_->column_of(rank);
+  }
+
+  void jitter(int64_t m) {
+    const uint32_t of_pass = fixed_word(p_.key[0], m);
+    UVec fresh[1][4] = {};
+    for (auto& [key, rank] : keyed_) {
+      if (!p_.fixed && rank % (4 * kLanes) == 0) fresh_words(p_.key, m, rank, fresh);
+      const uint32_t word =
+          p_.fixed ? fixed_word(of_pass, rank) : fresh[0][rank % 4][rank / 4 % kLanes];
+      const double noise = normal_quantile(uniform(word));
+      key = std::isinf(p_.spread) ? noise : rank + p_.spread * noise;
+    }
+  }
+
+  const Problem& p_;
+  std::vector<std::pair<double, int32_t>> keyed_;
+  std::unique_ptr<Solver<float>> solver_;
+};
+
+// The real tokens keep the relative order of their ranks, and padding follows them.
+inline void place(const int32_t* by_slot, const int64_t* ranks, int64_t length, int64_t n,
+                  int32_t* slot_of_rank, int64_t* positions) {
+  for (int64_t slot = 0, taken = 0; taken < length; ++slot) {
+    slot_of_rank[by_slot[slot]] = taken;
+    taken += by_slot[slot] < length;
+  }
+  for (int64_t i = 0, spare = length; i < n; ++i)
+    positions[i] = ranks[i] < 0 ? spare++ : slot_of_rank[ranks[i]];
+}
+
+inline void draw(const Problem& p, int64_t* positions, int64_t* ranks, int threads) {
+  std::vector<int64_t> lengths(p.batch);
+  for (int64_t b = 0; b < p.batch; ++b)
+    for (int64_t at = b * p.n; at < (b + 1) * p.n; ++at)
+      ranks[at] = !p.mask || p.mask[at] ? lengths[b]++ : -1;
+
+  std::vector<Sorter> sorters;
+  for (int thread = 0; thread < team_size(threads, p.passes); ++thread) sorters.emplace_back(p);
+  const Buffer<int32_t> memory(sorters.size() * 2 * p.n);
+  parallel_for(p.passes, threads, [&](int64_t m, int thread) {
+    int32_t *by_slot = memory + thread * 2 * p.n, *slot_of_rank = by_slot + p.n;
+    sorters[thread].order(m, by_slot);
+    for (int64_t b = 0; b < p.batch; ++b)
+      place(by_slot, ranks + b * p.n, lengths[b], p.n, slot_of_rank,
+            positions + (m * p.batch + b) * p.n);
+  });
+}
+
+const Kernels kernels{draw};
+
+}  // namespace bk::BK_ISA
