@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from bayesian_transformer._layers.pooling import linear_peaks
 from bayesian_transformer._layers.stage import Stage
 from bayesian_transformer.hf import BayesianTransformerConfig
 from bayesian_transformer.hf._models.parts import WordEmbeddings
@@ -70,7 +69,7 @@ class StandardClassifier(nn.Module):
             x = Stage(self.out_proj, dropout=self.dropout, norm=self.norm)(attended, real, x)
         else:
             x = self.norm(x + self.dropout(self.out_proj(attended)))
-        return self.classifier(self.dropout(linear_peaks(self.linear1, x, real)))
+        return self.classifier(self.dropout(Stage(self.linear1).peaks(x, real)))
 
     def _positions(self, x: Tensor) -> Tensor:
         _, n, d = x.shape

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file  # noqa: E402
 from bayesian_transformer import parameter_groups  # noqa: E402
 from bayesian_transformer.hf import convert  # noqa: E402
 from tests import hub  # noqa: E402
+from tests.transformer.test_layer import positions_of  # noqa: E402
 
 CLASSIFIER = "ForSequenceClassification"
 HEADS = ["Model", CLASSIFIER, "ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM"]
@@ -110,7 +111,7 @@ def test_passes_match_stock_attention_with_the_bias_as_a_mask(branch_layers, pad
 
     def mask(layer, m):
         averaging = model.encoder.layer[layer].attention.self.averaging
-        slots = averaging.draw(9, real)[0][m]
+        slots = positions_of(averaging, 9, real)[m]
         offsets = slots[:, None, :] - slots[:, :, None]
         bias = averaging.position_bias.double()[:, offsets.clamp(-2, 2) + 2] * (offsets.abs() <= 2)
         return bias.transpose(0, 1).masked_fill(~real[:, None, None], -torch.inf)

@@ -7,26 +7,16 @@ import pytest
 import torch
 from torch import nn
 
+from bayes_kernels._ops.linear import op as linear_op
+from bayes_kernels._ops.linear import tokens
 from bayes_kernels._tools.bench import padded
 from bayes_kernels._tools.bench.case import Settings
 from bayesian_transformer import BayesianEncoderLayer
-from bayesian_transformer._layers import block, stage
-from tests.transformer.test_layer import gradients, lengths_mask, make_layer
+from tests.calls import calls
+from tests.transformer.test_layer import gradients, lengths_mask, make_layer, positions_of
 
 MASK = lengths_mask(12, 12, 3, 0)
 MODULES = ["self_attn.in_proj", "self_attn.out_proj", "linear1", "linear2", "norm1", "norm2"]
-
-
-@pytest.fixture
-def fused_calls(monkeypatch):
-    calls, op = [], stage.fused_linear
-
-    def spy(*args, **options):
-        calls.append(options)
-        return op(*args, **options)
-
-    monkeypatch.setattr(stage, "fused_linear", spy)
-    return calls
 
 
 def watched(layer):
@@ -42,16 +32,14 @@ def nan_padded():
 
 
 @pytest.mark.parametrize("largest", [2**18, 32 * 96, 0], ids=["fused", "half", "gathered"])
-def test_every_route_gives_the_results_of_the_modules(monkeypatch, fused_calls, largest):
-    monkeypatch.setattr(stage, "_LARGEST_FUSED_WEIGHT", largest)
+def test_every_route_gives_the_results_of_the_modules(monkeypatch, largest):
+    monkeypatch.setattr(linear_op, "LARGEST_FUSED_WEIGHT", largest)
     layer, x, found = make_layer(dropout=0.0), nan_padded(), []
     for one in (layer, watched(layer)):
         torch.manual_seed(1)
         out = one(x, MASK, True, True, True)
         found.append((out, gradients(one, x, lambda x, one=one: one(x, MASK, True))))
     torch.testing.assert_close(*found, atol=2e-5, rtol=1e-4)
-    assert len(fused_calls) == {2**18: 11, 32 * 96: 5, 0: 0}[largest]
-    assert all(options["mask"] is not None for options in fused_calls)
     for name in ("hidden_states", "features", "token_uncertainty"):
         assert not found[0][0][name][~MASK].any()
 
@@ -117,16 +105,23 @@ def test_a_changed_module_is_called_on_the_whole_batch(name, change):
     assert shapes == [(3, 12)] * (3 if name == "dropout" else 1)
 
 
-def test_the_dropout_module_sets_the_rates(fused_calls):
-    layer, x = make_layer(), torch.randn(1, 4, 32)
-    layer.dropout.p = 0.4
-    layer(x)
-    layer.eval()(x)
+def test_the_dropout_module_sets_the_rate_and_the_mode():
+    layer, x = make_layer().eval(), torch.randn(1, 4, 32)
+    layer.dropout.p, still = 1.0, layer(x)["hidden_states"]
+    assert torch.equal(layer(x)["hidden_states"], still)
     layer.dropout.train()  # as for Monte Carlo dropout
-    layer(x)
-    rates = [(options["input_dropout_p"], options["dropout_p"]) for options in fused_calls]
-    dropping = [(0, 0), (0, 0.4), (0, 0), (0.4, 0.4)]
-    assert rates == [*dropping, *[(0, 0)] * 4, *dropping]
+    torch.testing.assert_close(layer(x)["hidden_states"], layer.norm2(layer.norm1(x)))
+
+
+def test_norms_may_stay_in_fp32_beside_16_bit_weights():
+    layer, x = make_layer().eval(), nan_padded()
+    expected = layer(x, MASK)["hidden_states"]
+    for module in layer.bfloat16().modules():
+        if isinstance(module, nn.LayerNorm):
+            module.float()
+    torch.testing.assert_close(
+        layer(x.bfloat16(), MASK)["hidden_states"].float(), expected, atol=0.1, rtol=0
+    )
 
 
 def test_a_parametrised_weight_is_used_and_trained():
@@ -157,23 +152,22 @@ def test_uncertainty_is_the_same_without_gradients(n):
 @pytest.mark.parametrize("mask", [None, MASK], ids=["full", "padded"])
 @pytest.mark.parametrize("uncertainty", [False, True])
 @torch.no_grad()
-def test_a_large_batch_runs_in_pieces(monkeypatch, fused_calls, mask, uncertainty):
+def test_a_large_batch_runs_in_pieces(monkeypatch, mask, uncertainty):
     layer, x = make_layer().eval(), torch.randn(3, 12, 32)
     expected = layer(x, mask, uncertainty)
-    monkeypatch.setattr(block, "_MOST_ACTIVATIONS", 2 * 12 * 128)
-    fused_calls.clear()
+    monkeypatch.setattr(tokens, "MOST_ELEMENTS", 2 * 12 * 128)
     torch.testing.assert_close(layer(x, mask, uncertainty), expected)
-    assert len(fused_calls) == 1 + 2 * 3
+    assert "aten::cat" in calls(lambda: layer(x, mask))
     assert layer(x, mask, return_features=True)["features"].shape == (3, 12, 128)
 
 
-def test_remembered_orders_follow_every_change():
+def test_the_orders_of_eval_follow_every_change():
     averaging = make_layer().eval().self_attn.averaging
-    first = averaging.draw(8, None).positions
+    first = positions_of(averaging, 8)
     averaging.eval_key.data[0] += 1
-    assert not torch.equal(averaging.draw(8, None).positions, first)
+    assert not torch.equal(positions_of(averaging, 8), first)
     averaging.generator.logits.data.copy_(100 * torch.eye(8).flip(0))
-    assert averaging.draw(8, None).positions.tolist() == [list(range(7, -1, -1))] * 5
+    assert positions_of(averaging, 8).tolist() == [list(range(7, -1, -1))] * 5
 
 
 def test_a_hook_keeps_the_output_that_it_was_given():

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from bayesian_transformer import BayesianExpectationTransformerLayer, BayesianLayerConfig
+from bayesian_transformer._layers.masks import Masks
 from tests.kernels.attention import oracle
 
 both_kinds = pytest.mark.parametrize("learned", [False, True], ids=["sampled", "learned"])
@@ -22,6 +23,12 @@ def make_layer(learned=True, **config):
 
 def lengths_mask(n, *lengths):
     return torch.arange(n) < torch.tensor(lengths)[:, None]
+
+
+def positions_of(averaging, n, real=None):
+    """(k, n), or (k, B, n) with a mask."""
+    positions = averaging.draw(1 if real is None else len(real), n, Masks(real=real)).positions
+    return positions[:, 0] if real is None else positions
 
 
 def gradients(layer, x, call):
@@ -57,7 +64,7 @@ def test_outputs_have_the_documented_shapes():
 def test_layer_is_the_definition(learned):
     layer, x = make_layer(learned).eval(), torch.randn(2, 19, 32)
     nn.init.normal_(layer.self_attn.averaging.position_bias, std=2)
-    positions = layer.self_attn.averaging.draw(19, None)[0]
+    positions = positions_of(layer.self_attn.averaging, 19)
     exact = copy.deepcopy(layer).double()
     qkv = exact.self_attn.in_proj(x.double()).view(2, 19, 3, 4, 8).permute(2, 0, 3, 1, 4)
     passes = oracle.passes(*qkv, positions, exact.self_attn.averaging.position_bias)

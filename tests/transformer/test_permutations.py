@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from bayesian_transformer import parameter_groups
-from bayesian_transformer._layers import fixed_noise
 from bayesian_transformer.learned_permutations import LearnedPermutationGenerator
-from tests.transformer.test_layer import both_kinds, lengths_mask, make_layer
+from tests.transformer.test_layer import both_kinds, lengths_mask, make_layer, positions_of
 
 
 def test_hard_samples_are_independent_permutations():
@@ -72,7 +71,7 @@ def test_auxiliary_loss_acts_only_near_collapse():
 @pytest.mark.parametrize("training", [False, True])
 def test_learned_orders_repeat_by_block_and_close_up(training):
     averaging = make_layer(permutation_spread=math.inf).train(training).self_attn.averaging
-    positions = averaging.draw(24, lengths_mask(24, 24, 19))[0]
+    positions = positions_of(averaging, 24, lengths_mask(24, 24, 19))
     first = positions[:, 0, :8]
     assert torch.equal(positions[:, 0], torch.cat([first, first + 8, first + 16], dim=1))
     assert torch.equal(positions[:, 1, :16], positions[:, 0, :16])
@@ -86,24 +85,8 @@ def test_learned_orders_repeat_by_block_and_close_up(training):
 )
 def test_spread_sets_how_far_tokens_move(learned, training, spread, low, high):
     layer = make_layer(learned, permutation_spread=spread, n_positions=64, k_permutations=20)
-    positions = layer.train(training).self_attn.averaging.draw(64, None)[0]
+    positions = positions_of(layer.train(training).self_attn.averaging, 64)
     assert low <= (positions - torch.arange(64)).abs().float().mean() <= high
-
-
-def test_fixed_noise_never_changes():
-    def by_hand(word, *indices):
-        for index in indices:
-            word = (word + index * 0x61C88647) % 2**32
-            word = (word ^ word >> 16) * 0x21F0AAAD % 2**32
-            word = (word ^ word >> 15) * 0x735A2D97 % 2**32
-            word ^= word >> 15
-        return (word + 0.5) / 2**32
-
-    noise = fixed_noise.uniform(torch.tensor(2**32 - 5), 3, 4, 5000)
-    assert noise[2, 1, 4999] == by_hand(2**32 - 5, 2, 1, 4999)
-    assert noise[0, 3, 0] == by_hand(2**32 - 5, 0, 3, 0)
-    assert noise.mean() == pytest.approx(0.5, abs=0.005)
-    assert (noise.flatten(0, 1).corrcoef() - torch.eye(12)).abs().max() < 0.06
 
 
 @both_kinds
@@ -121,11 +104,11 @@ def test_a_saved_layer_gives_the_same_outputs(learned):
 @both_kinds
 def test_casting_or_averaging_a_state_dict_keeps_the_orders(learned):
     layer = make_layer(learned, permutation_spread=1.0).eval()
-    expected = layer.self_attn.averaging.draw(30, None).positions
+    expected = positions_of(layer.self_attn.averaging, 30)
     for change in (lambda x: x.bfloat16(), lambda x: 0.3 * x + 0.7 * x):
         loaded = make_layer(learned, permutation_spread=1.0).eval()
         loaded.load_state_dict({name: change(x) for name, x in layer.state_dict().items()})
-        assert torch.equal(loaded.self_attn.averaging.draw(30, None).positions, expected)
+        assert torch.equal(positions_of(loaded.self_attn.averaging, 30), expected)
 
 
 def test_reset_parameters_starts_a_layer_that_was_built_on_the_meta_device():

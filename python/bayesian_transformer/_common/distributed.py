@@ -6,13 +6,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from bayes_kernels._private import draw_key
+
 
 def _active() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def rank() -> int:
-    return dist.get_rank() if _active() else 0
+def own_key(device: torch.device) -> Tensor:
+    """A fresh key for noise. It differs between ranks, which scripts usually seed alike."""
+    key = draw_key(device)
+    return key ^ dist.get_rank() if _active() else key
 
 
 def whole(parameter: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
-"""Checks of scalar arguments."""
+"""Checks of users' arguments."""
 
 import math
 from numbers import Integral, Real
 from typing import Any
+
+import torch
+from torch import Tensor
 
 
 def count(name: str, value: Any, lowest: int = 1) -> int:
@@ -25,3 +28,13 @@ def positive(name: str, value: Any) -> float:
     if not 0 < number(name, value, -math.inf) < math.inf:
         raise ValueError(f"{name} is {value}; expected a finite number above 0")
     return float(value)
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether a check may look at the values: that would stall a GPU, and tracing cannot do it."""
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
+def is_detached(x: Tensor) -> bool:
+    """Whether gradients are off although `x` requires them, as under reentrant checkpointing."""
+    return x.requires_grad and not torch.is_grad_enabled() and not torch.compiler.is_compiling()

@@ -1,31 +1,26 @@
 """Attention averaged over token orders: the position bias, and where the orders come from."""
 
-import contextlib
-import functools
-import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bayes_kernels import linear_assignment, permuted_attention
+from bayes_kernels import permuted_attention
+from bayes_kernels._private import jittered_orders, matched_orders, repeated_orders
 from bayesian_transformer._common import distributed
-from bayesian_transformer._layers import fixed_noise
 from bayesian_transformer._layers.config import BayesianLayerConfig
 from bayesian_transformer._layers.generator import LearnedPermutationGenerator
 from bayesian_transformer._layers.masks import Masks
 
 _BIAS_PEAK = 6.0
-_MOST_REMEMBERED_LOGITS = 2**16
 
 
 class Draw(NamedTuple):
     """The orders of one step, as `permuted_attention` takes them."""
 
     positions: Tensor
-    ranks: Tensor | None
-    relaxed: Tensor | None
+    ranks: Tensor | None = None
+    relaxed: Tensor | None = None
 
 
 class PermutationAveraging(nn.Module):
@@ -66,7 +61,9 @@ class PermutationAveraging(nn.Module):
         query_mask: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """(B, H, n, d) inputs to the result of `permuted_attention`."""
-        positions, ranks, relaxed = self.draw(query.shape[2], masks.real) if draw is None else draw
+        positions, ranks, relaxed = (
+            self.draw(query.shape[0], query.shape[2], masks) if draw is None else draw
+        )
         return permuted_attention(  # type: ignore[call-overload]
             query,
             key,
@@ -95,69 +92,23 @@ class PermutationAveraging(nn.Module):
         ]
         return torch.cat(parts, dim=3)[..., :n]
 
-    def draw(self, n: int, real: Tensor | None) -> Draw:
-        """The batch shares one draw."""
-        index = torch.arange(n, device=self.eval_key.device)
+    def draw(self, batch: int, n: int, masks: Masks) -> Draw:
+        """The batch shares one draw: a fresh one in training, and always the same in `eval()`."""
+        k, real = self.config.k_permutations, masks.real
+        if masks.branched:
+            samples = batch // k
+            each = self.draw(samples, n, Masks(real=None if real is None else real[:samples]))
+            return Draw(each.positions.expand(k, samples, n).reshape(1, batch, n))
         if self.generator is None:
-            sort_keys, relaxed = self._jittered(n), None
-        else:
-            slots, relaxed = self._block_slots(self.generator)
-            size = self.config.n_positions
-            sort_keys = index // size * size + slots[:, index % size]
-        rank_in_slot = sort_keys.argsort(dim=1, stable=True).to(index.device)
-        slot_of_rank = torch.zeros_like(rank_in_slot).scatter(
-            1, rank_in_slot, index.expand_as(rank_in_slot)
-        )
-        if real is None:
-            return Draw(slot_of_rank, None, relaxed)
-
-        # A shorter sample keeps the relative order of the ranks that it has. Padding goes last.
-        seen, lengths = real.cumsum(1), real.sum(1, keepdim=True)
-        closed_up = (rank_in_slot.unsqueeze(1) < lengths).cumsum(2) - 1
-        of_real = closed_up.gather(2, slot_of_rank[:, (seen - 1).clamp(min=0)])
-        positions = torch.where(real, of_real, lengths + index - seen)
-        return Draw(positions, torch.where(real, seen - 1, -1), relaxed)
-
-    def _jittered(self, n: int) -> Tensor:
-        if self.training:
-            key = fixed_noise.fresh_key(self.eval_key.device, distributed.rank())
-        else:
-            key = fixed_noise.key_from_bytes(self.eval_key)
-        noise = fixed_noise.normal(key, self.config.k_permutations, n)
-        spread = self.config.permutation_spread
-        return (
-            noise if spread == math.inf else torch.arange(n, device=noise.device) + spread * noise
-        )
-
-    def _block_slots(self, generator: LearnedPermutationGenerator) -> tuple[Tensor, Tensor | None]:
-        """Each rank's slot within a block, (k, N), and the matrices that carry its gradient."""
+            key = distributed.own_key(self.eval_key.device) if self.training else self.eval_key
+            return Draw(jittered_orders(key, k, self.config.permutation_spread, n, real).positions)
         if not self.training:
-            return _fixed_slots(generator.logits.detach().float(), self.eval_key), None
-        drawn = generator(1, hard=True)[:, 0]
+            return Draw(matched_orders(self.generator.logits, self.eval_key, n, real).positions)
+        drawn = self.generator(1, hard=True).squeeze(1)
         slots = drawn.argmax(2)
-        return slots, drawn.gather(2, slots.unsqueeze(1).expand_as(drawn))  # P @ P.detach().mT
-
-
-def _fixed_slots(logits: Tensor, eval_key: Tensor) -> Tensor:
-    """The slots of `eval()`. On the CPU they are remembered by content, so never stale."""
-    small = logits.is_cpu and logits.numel() <= _MOST_REMEMBERED_LOGITS
-    if small and not torch.compiler.is_compiling():
-        with contextlib.suppress(RuntimeError):  # torch.func may hide the values
-            # A copy, since numpy() pins its storage, which FSDP must be able to free.
-            content = logits.clone().numpy().tobytes(), logits.shape, tuple(eval_key.tolist())
-            return torch.from_numpy(_remembered_slots(*content))
-    return _match(logits, eval_key)
-
-
-@functools.lru_cache(maxsize=64)
-def _remembered_slots(logits: bytes, shape: torch.Size, eval_key: tuple[float, ...]) -> np.ndarray:
-    values = torch.frombuffer(bytearray(logits), dtype=torch.float32).view(shape)
-    return _match(values, torch.tensor(eval_key, device="cpu")).numpy()
-
-
-def _match(logits: Tensor, eval_key: Tensor) -> Tensor:
-    noise = fixed_noise.gumbel(fixed_noise.key_from_bytes(eval_key), *logits.shape)
-    return linear_assignment(logits + noise, maximize=True, check=False)
+        relaxed = drawn.gather(2, slots.unsqueeze(1).expand_as(drawn))  # P @ P.detach().mT
+        positions, ranks = repeated_orders(slots, n, real)
+        return Draw(positions, ranks.expand(batch, n), relaxed)
 
 
 def _peaked_bias(heads: int, radius: int) -> Tensor:

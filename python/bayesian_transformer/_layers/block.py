@@ -1,114 +1,30 @@
 """The computation of a Bayesian encoder layer, whatever interface it is given."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bayes_kernels._private import in_pieces, token_peaks, zero_padding
 from bayesian_transformer._common import distributed
 from bayesian_transformer._common.versioned import VersionedModule
-from bayesian_transformer._layers.averaging import PermutationAveraging
-from bayesian_transformer._layers.config import BayesianLayerConfig
+from bayesian_transformer._layers.attention import Attended, SelfAttention
+from bayesian_transformer._layers.config import Architecture, BayesianLayerConfig, Wanted
 from bayesian_transformer._layers.masks import Masks
-from bayesian_transformer._layers.moments import pass_moments
-from bayesian_transformer._layers.pooling import token_peaks
 from bayesian_transformer._layers.stage import Stage
 from bayesian_transformer._layers.statistics import StatisticsEncoderV2
+from bayesian_transformer._layers.uncertainty import summarise
 
-# Inference keeps no more at once: malloc maps a much larger array afresh, page by page, each call.
-_MOST_ACTIVATIONS = 2**22
-
-
-@dataclasses.dataclass(frozen=True)
-class Architecture:
-    """The choices of `nn.TransformerEncoderLayer` that a config does not hold."""
-
-    activation: Callable[[Tensor], Tensor] = nn.functional.relu
-    layer_norm_eps: float = 1e-5
-    batch_first: bool = True
-    norm_first: bool = False
-    bias: bool = True
-
-
-class Attended(NamedTuple):
-    """The attention's results, before `out_proj`."""
-
-    mean: Tensor  # (B, n, d), as is the variance
-    variance: Tensor | None
-    passes: Tensor | None  # (B, k, n, d)
-    weights: Tensor | None  # (B, H, n, n)
-
-
-class SelfAttention(nn.Module):
-    def __init__(self, config: BayesianLayerConfig, architecture: Architecture) -> None:
-        super().__init__()
-        self.num_heads = config.n_heads
-        self.batch_first = architecture.batch_first  # nn.TransformerEncoder reads it here
-        self.in_proj = nn.Linear(config.d_model, 3 * config.d_model, architecture.bias)
-        self.out_proj = nn.Linear(config.d_model, config.d_model, architecture.bias)
-        self.averaging = PermutationAveraging(config)
-        # As nn.MultiheadAttention starts.
-        nn.init.xavier_uniform_(self.in_proj.weight)
-        if architecture.bias:
-            nn.init.zeros_(self.in_proj.bias)
-            nn.init.zeros_(self.out_proj.bias)
-        self.register_load_state_dict_pre_hook(_accept_torch_names)
-
-    # An nn.TransformerEncoder that was built on PyTorch's layers still looks these up.
-    @property
-    def in_proj_weight(self) -> Tensor:
-        return self.in_proj.weight
-
-    @property
-    def in_proj_bias(self) -> Tensor | None:
-        return self.in_proj.bias
-
-    def forward(
-        self, x: Tensor, masks: Masks, with_variance: bool, with_passes: bool, with_weights: bool
-    ) -> Attended:
-        projected = Stage(self.in_proj)(x, masks.real).unflatten(2, (3, self.num_heads, -1))
-        query, key, value = (part.transpose(1, 2) for part in projected.unbind(2))
-        draw = self.averaging.draw(x.shape[1], masks.real)
-        weights = self.averaging.mean_weights(query, key, masks, draw) if with_weights else None
-        reduce = "none" if with_passes else "mean_var" if with_variance else "mean"
-        queries = masks.real if x.is_cpu else None  # elsewhere a query mask only adds work
-        out = self.averaging(query, key, value, masks, reduce, draw, queries)
-        if with_passes:
-            passes = _merge_heads(out).transpose(0, 1)
-            return Attended(*pass_moments(passes), passes, weights)
-        if with_variance:
-            return Attended(_merge_heads(out[0]), _merge_heads(out[1]), None, weights)
-        return Attended(_merge_heads(out), None, None, weights)
-
-
-def _accept_torch_names(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Or a PyTorch layer's checkpoint, loaded with strict=False, would lose its projections."""
-    for name in ("weight", "bias"):
-        if f"{prefix}in_proj_{name}" in state:
-            state[f"{prefix}in_proj.{name}"] = state.pop(f"{prefix}in_proj_{name}")
-
-
-def _merge_heads(x: Tensor) -> Tensor:
-    return x.transpose(-2, -3).flatten(-2)
-
-
-def _cleared(x: Tensor, real: Tensor | None) -> Tensor:
-    return x if real is None else torch.where(real.unsqueeze(-1), x, 0)
-
-
-def _folded(x: Tensor) -> Tensor:
-    """Fewer tokens with the same maxima. On the CPU, amax is slow down long columns."""
-    if x.requires_grad or not x.is_cpu or torch.compiler.is_compiling() or x.shape[1] < 32:
-        return x
-    whole = x.shape[1] // 8 * 8
-    folded = x[:, :whole].unflatten(1, (8, -1)).amax(1)
-    return folded if whole == x.shape[1] else torch.cat([folded, x[:, whole:]], dim=1)
+_BY_PASS = {"hidden_states": "passes", "features": "pass_features"}
 
 
 class BayesianBlock(VersionedModule):
-    """An encoder layer whose attention is the mean of k passes."""
+    """An encoder layer whose attention is the mean of k passes.
+
+    It has an attention half and a feed-forward half. A subclass may replace the second.
+    """
+
+    _narrows = True  # whether the feed-forward half comes back to d_model, by linear2 and norm2
 
     def __init__(self, config: BayesianLayerConfig, architecture: Architecture) -> None:
         super().__init__()
@@ -119,9 +35,11 @@ class BayesianBlock(VersionedModule):
         bias, eps = architecture.bias, architecture.layer_norm_eps
         self.self_attn = SelfAttention(config, architecture)
         self.linear1 = nn.Linear(config.d_model, config.d_ff, bias)
-        self.linear2 = nn.Linear(config.d_ff, config.d_model, bias)
+        if self._narrows:  # Stored optimisers know the weights by this order.
+            self.linear2 = nn.Linear(config.d_ff, config.d_model, bias)
         self.norm1 = nn.LayerNorm(config.d_model, eps, bias=bias)
-        self.norm2 = nn.LayerNorm(config.d_model, eps, bias=bias)
+        if self._narrows:
+            self.norm2 = nn.LayerNorm(config.d_model, eps, bias=bias)
         self.dropout = nn.Dropout(config.dropout)
         # Without dropout, asking for uncertainty draws no random number that a later layer would.
         self.statistics = StatisticsEncoderV2(config.d_model, 0.0, d_features=config.d_ff)
@@ -153,113 +71,86 @@ class BayesianBlock(VersionedModule):
                 f"dimensions, the last of size d_model = {self.config.d_model}"
             )
 
-    def _run(
-        self,
-        x: Tensor,
-        masks: Masks,
-        uncertainty: bool = False,
-        passes: bool = False,
-        features: bool = False,
-        weights: bool = False,
-    ) -> dict[str, Any]:
+    def _run(self, x: Tensor, masks: Masks, wanted: Wanted) -> dict[str, Any]:
+        """The forward pass of (B, n, d_model) tokens. Padding may hold anything, and ends as 0."""
         real = masks.real
-        # Where the kernels alone see the tokens, they read no padding and write zeros there.
-        to_clear = None if real is None or self._is_all_fused(x) else real
-        x = _cleared(x, to_clear)
         if self.training:
             x = distributed.tie(x, self.statistics)
-        attention_input = self.norm1(x) if self.norm_first else x
-        attended = self.self_attn(attention_input, masks, uncertainty, passes, weights)
-        mean, variance, each_pass, mean_weights = attended
+        tokens = self.norm1(zero_padding(x, real)) if self.norm_first else x
+        attended = self.self_attn(tokens, masks, wanted)
         # The mean goes first, so that its dropout does not depend on what else is asked for.
-        if not features and self._gains_from_pieces(x):
-            hidden, activations = self._in_pieces(x, mean, real, uncertainty)
-        else:
-            hidden, activations = self._after_attention(x, mean, real)
-        out: dict[str, Any] = {"hidden_states": _cleared(hidden, to_clear)}
-        if features:
-            out["features"] = _cleared(activations, to_clear)
-        if passes:
-            by_pass = None if real is None else real.unsqueeze(1)
-            pass_hidden, pass_activations = self._after_attention(
-                x.unsqueeze(1), each_pass, by_pass
-            )
-            by_pass = None if to_clear is None else by_pass
-            out["passes"] = _cleared(pass_hidden, by_pass)
-            if features:
-                out["pass_features"] = _cleared(pass_activations, by_pass)
-        if weights:
-            out["attention_weights"] = mean_weights
-        if uncertainty:
-            peaks = token_peaks(_folded(activations) if to_clear is None else activations, to_clear)
-            out.update(self._uncertainty(mean, variance, peaks, real))
+        out: dict[str, Any] = self._after_attention(x, attended.mean, real, wanted)
+        if wanted.passes:
+            out |= self._after_each_pass(x, attended.passes, real, wanted)
+        if wanted.weights:
+            out["attention_weights"] = attended.weights
+        if wanted.uncertainty:
+            out |= self._uncertainty(attended, out.pop("peaks"), real)
         return out
 
-    def _stages(self) -> tuple[Stage, Stage, Stage]:
-        """What follows the attention: its projection, and the feed-forward block's two halves."""
-        norm1, norm2 = (None, None) if self.norm_first else (self.norm1, self.norm2)
-        return (
-            Stage(self.self_attn.out_proj, dropout=self.dropout, norm=norm1),
-            Stage(self.linear1, relu=self.activation is nn.functional.relu),
-            Stage(self.linear2, input_dropout=self.dropout, dropout=self.dropout, norm=norm2),
-        )
+    def _attention_half(self, x: Tensor, attended: Tensor, real: Tensor | None) -> Tensor:
+        """What is left of it after `self_attn`."""
+        return self._projection()(attended, real, residual=x)
 
-    def _is_all_fused(self, x: Tensor) -> bool:
-        if self.norm_first or self.activation is not nn.functional.relu:
-            return False
-        return all(stage.fuses(x) for stage in (Stage(self.self_attn.in_proj), *self._stages()))
-
-    def _after_attention(
-        self, x: Tensor, attended: Tensor, real: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """The layer's output, and the feed-forward block's activations."""
-        project, widen, narrow = self._stages()
-        x = project(attended, real, residual=x)
-        activations = widen(self.norm2(x) if self.norm_first else x, real)
+    def _feed_forward_half(
+        self, x: Tensor, real: Tensor | None, wanted: Wanted
+    ) -> dict[str, Tensor]:
+        """`hidden_states`; on request the activations, and their `peaks` for the uncertainty."""
+        widen, narrow = self._feed_forward_stages()
+        features = widen(self.norm2(x) if self.norm_first else x, real)
         if not widen.relu:
-            activations = self.activation(activations)
-        return narrow(activations, real, residual=x), activations
-
-    def _gains_from_pieces(self, x: Tensor) -> bool:
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or self.training:
-            return False
-        assert self.config.d_ff is not None
-        return x.shape[:2].numel() * self.config.d_ff > _MOST_ACTIVATIONS and self._is_all_fused(x)
-
-    def _in_pieces(
-        self, x: Tensor, attended: Tensor, real: Tensor | None, with_peaks: bool
-    ) -> tuple[Tensor, Tensor]:
-        """`_after_attention`, a few samples at a time. Only the activations' peaks are kept."""
-        size = max(_MOST_ACTIVATIONS // (x.shape[1] * self.linear1.out_features), 1)
-        hidden, peaks = [], []
-        for start in range(0, len(x), size):
-            rows = slice(start, start + size)
-            piece, activations = self._after_attention(
-                x[rows], attended[rows], None if real is None else real[rows]
-            )
-            hidden.append(piece)
-            peaks.append(_folded(activations).amax(1, True) if with_peaks else x.new_empty(0))
-            del activations  # so that the next piece reuses its memory
-        return torch.cat(hidden), torch.cat(peaks)
+            features = self.activation(features)
+            if wanted.features or wanted.uncertainty:
+                features = zero_padding(features, real)
+        out = {"hidden_states": narrow(features, real, residual=x)}
+        if wanted.features:
+            out["features"] = features
+        if wanted.uncertainty:
+            out["peaks"] = token_peaks(features)
+        return out
 
     def _uncertainty(
-        self, mean: Tensor, variance: Tensor, peaks: Tensor, real: Tensor | None
+        self, attended: Attended, peaks: Tensor, real: Tensor | None
     ) -> dict[str, Any]:
-        """From the moments as `self_attn` gives them: on the CPU, with zeros at padding."""
-        if not variance.is_cpu:
-            mean, variance = _cleared(mean, real), _cleared(variance, real)
-        count = max(mean.shape[1], 1) if real is None else real.sum(1, keepdim=True).clamp(min=1)
-        pooled_mean = mean.sum(1, dtype=variance.dtype) / count
-        pooled_variance = variance.sum(1) / count
-        epistemic = pooled_variance.mean(1)
-        aleatoric = self.statistics._encode(pooled_mean, pooled_variance, peaks)["uncertainty"]
+        assert attended.variance is not None
+        return summarise(self.statistics, attended.mean, attended.variance, peaks, real)
+
+    def _after_attention(
+        self, x: Tensor, attended: Tensor, real: Tensor | None, wanted: Wanted
+    ) -> dict[str, Tensor]:
+        def halves(x: Tensor, attended: Tensor, real: Tensor | None) -> dict[str, Tensor]:
+            return self._feed_forward_half(self._attention_half(x, attended, real), real, wanted)
+
+        # Pieces would change dropout's masks and show to hooks; kept features gain nothing.
+        if self.training or wanted.features or not self._is_token_wise():
+            return halves(x, attended, real)
+        return in_pieces(halves, self.linear1.out_features, x, attended, real)
+
+    def _after_each_pass(
+        self, x: Tensor, passes: Tensor, real: Tensor | None, wanted: Wanted
+    ) -> dict[str, Tensor]:
+        """The (k, B, n, d_model) passes go on as one batch, and come out as (B, k, ...)."""
+        k, batch = passes.shape[:2]
+        real, wanted = None if real is None else real.repeat(k, 1), Wanted(features=wanted.features)
+        out = self._after_attention(x.repeat(k, 1, 1), passes.flatten(0, 1), real, wanted)
         return {
-            "epistemic_uncertainty": epistemic,
-            "aleatoric_uncertainty": aleatoric,
-            "token_uncertainty": variance.mean(2),
-            "uncertainty": {
-                "total": epistemic + aleatoric,
-                "epistemic": epistemic,
-                "aleatoric": aleatoric,
-            },
+            _BY_PASS[name]: y.unflatten(0, (k, batch)).transpose(0, 1).contiguous()
+            for name, y in out.items()
         }
+
+    def _projection(self) -> Stage:
+        norm = None if self.norm_first else self.norm1
+        return Stage(self.self_attn.out_proj, dropout=self.dropout, norm=norm)
+
+    def _feed_forward_stages(self) -> tuple[Stage, ...]:
+        norm = None if self.norm_first else self.norm2
+        return (
+            Stage(self.linear1, relu=self.activation is nn.functional.relu),
+            Stage(self.linear2, input_dropout=self.dropout, dropout=self.dropout, norm=norm),
+        )
+
+    def _is_token_wise(self) -> bool:
+        """Whether all that follows `self_attn` is stages that take tokens one by one."""
+        if self.norm_first or self.activation is not nn.functional.relu:
+            return False
+        return all(x.is_token_wise() for x in (self._projection(), *self._feed_forward_stages()))

@@ -1,9 +1,11 @@
-"""The layer's configuration."""
+"""The settings of a layer, and of one call."""
 
 import dataclasses
 import difflib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
 
 from bayesian_transformer._common import validate
 
@@ -67,3 +69,23 @@ def to_config(config: Any) -> BayesianLayerConfig:
         if key not in config:
             raise ValueError(f"config has no {key!r}, which is required")
     return BayesianLayerConfig(**{key: config[key] for key in known if key in config})
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """The choices of `nn.TransformerEncoderLayer` that a config does not hold."""
+
+    activation: Callable[[Tensor], Tensor] = nn.functional.relu
+    layer_norm_eps: float = 1e-5
+    batch_first: bool = True
+    norm_first: bool = False
+    bias: bool = True
+
+
+class Wanted(NamedTuple):
+    """What a call asks for, besides the hidden states."""
+
+    uncertainty: bool = False
+    passes: bool = False
+    features: bool = False
+    weights: bool = False

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from bayesian_transformer._common import validate
-from bayesian_transformer._layers.block import Architecture, BayesianBlock
-from bayesian_transformer._layers.config import to_config
+from bayesian_transformer._layers.block import BayesianBlock
+from bayesian_transformer._layers.config import Architecture, Wanted, to_config
 from bayesian_transformer._layers.masks import Masks, read_mask
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -114,8 +114,8 @@ class BayesianEncoderLayer(BayesianBlock):
         batched, batch_first = src.dim() == 3, self.self_attn.batch_first
         x = src.unsqueeze(0) if not batched else src if batch_first else src.transpose(0, 1)
         masks = self._read_masks(x, batched, src_mask, src_key_padding_mask, bool(is_causal))
-        recording = self._records is not None
-        out = self._run(x, masks, uncertainty=recording, weights=self._record_weights)
+        wanted = Wanted(uncertainty=self._records is not None, weights=self._record_weights)
+        out = self._run(x, masks, wanted)
         hidden = out.pop("hidden_states")
         if self._records is not None:
             self._records.append(out)
@@ -138,21 +138,23 @@ class BayesianEncoderLayer(BayesianBlock):
     ) -> Masks:
         (batch, n, _), heads = x.shape, self.config.n_heads
         if padding is not None:
-            shapes: list[tuple[int, ...]] = [(batch, n) if batched else (n,)]
-            padding = _additive("src_key_padding_mask", padding, shapes, x).reshape(batch, 1, 1, n)
+            _check_mask("src_key_padding_mask", padding, [(batch, n) if batched else (n,)])
+            padding = (padding if padding.is_floating_point() else ~padding).reshape(batch, 1, 1, n)
         masks = read_mask(padding, x, heads)._replace(causal=causal)
         if pairs is None:
             return masks
-        pairs = _additive("src_mask", pairs, [(n, n), (batch * heads, n, n)], x)
+        _check_mask("src_mask", pairs, [(n, n), (batch * heads, n, n)])
         if causal:
             return masks
+        pairs = pairs if pairs.is_floating_point() else torch.where(pairs, -math.inf, 0.0)
+        pairs = pairs.to(torch.promote_types(x.dtype, torch.float32))
         pairs = pairs.unflatten(0, (batch, heads)) if pairs.dim() == 3 else pairs
-        return masks._replace(
-            attention=pairs if masks.attention is None else pairs + masks.attention
-        )
+        if (keys := masks.attention) is not None:
+            pairs = pairs + keys if keys.is_floating_point() else pairs.where(keys, -math.inf)
+        return masks._replace(attention=pairs)
 
 
-def _additive(name: str, mask: Tensor, shapes: list[tuple[int, ...]], x: Tensor) -> Tensor:
+def _check_mask(name: str, mask: Tensor, shapes: list[tuple[int, ...]]) -> None:
     if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
         got = (
             f"has dtype {mask.dtype}" if isinstance(mask, Tensor) else f"is a {type(mask).__name__}"
@@ -163,8 +165,6 @@ def _additive(name: str, mask: Tensor, shapes: list[tuple[int, ...]], x: Tensor)
     if not any(mask.shape == shape for shape in shapes):
         expected = " or ".join(map(str, shapes))
         raise ValueError(f"{name} has shape {tuple(mask.shape)}; expected {expected}")
-    additive = mask if mask.is_floating_point() else torch.where(mask, -math.inf, 0.0)
-    return additive.to(torch.promote_types(x.dtype, torch.float32))
 
 
 @contextlib.contextmanager

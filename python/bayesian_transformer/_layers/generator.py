@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from bayes_kernels import gumbel_sinkhorn, sinkhorn
+from bayes_kernels import sinkhorn
+from bayes_kernels._private import keyed_gumbel_sinkhorn
 from bayesian_transformer._common import distributed, validate
 from bayesian_transformer._common.versioned import VersionedModule
 
@@ -61,16 +62,13 @@ class LearnedPermutationGenerator(VersionedModule):
 
     def forward(self, batch_size: int = 1, hard: bool = True) -> Tensor:
         """(k, batch_size, n, n) independent samples. Hard ones have the soft ones' gradient."""
-        k, n = self.k_permutations, self.n_positions
-        shape = (k, validate.count("batch_size", batch_size, 0), n, n)
-        uniform = torch.rand(shape, dtype=torch.float32, device=self.tau.device)
-        if rank := distributed.rank():  # scripts usually seed every rank alike
-            uniform = uniform.flatten().roll(rank).view(shape)
-        # The op's own noise would need the temperature as a number. Reading it would wait for a
-        # GPU, and each new value would recompile a compiled model.
-        noisy = self.logits.unsqueeze(1) - (-uniform.clamp(min=2**-25).log()).log()
-        drawn = gumbel_sinkhorn(noisy * (1 / self.tau), noise_scale=0, hard=hard)[0]
-        return drawn.to(self.logits.dtype)
+        count, key = (
+            validate.count("batch_size", batch_size, 0),
+            distributed.own_key(self.tau.device),
+        )
+        # A copy of the temperature, which annealing or DDP may write to before the backward pass.
+        drawn = keyed_gumbel_sinkhorn(self.logits, key, count, self.tau.clone(), hard)
+        return drawn.transpose(0, 1).contiguous()
 
     def anneal_temperature(self) -> None:
         """Multiplies the temperature by exp(-anneal_rate), down to the minimum."""

@@ -3,12 +3,12 @@
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from bayesian_transformer._layers.block import Architecture, BayesianBlock
-from bayesian_transformer._layers.config import to_config
-from bayesian_transformer._layers.masks import read_mask
+from bayesian_transformer._common import validate
+from bayesian_transformer._layers.block import BayesianBlock
+from bayesian_transformer._layers.config import Architecture, Wanted, to_config
+from bayesian_transformer._layers.masks import Masks, read_mask
 
 
 class BayesianExpectationTransformerLayer(BayesianBlock):
@@ -24,7 +24,7 @@ class BayesianExpectationTransformerLayer(BayesianBlock):
     def forward(
         self,
         x: Tensor,
-        mask: Tensor | None = None,
+        mask: Tensor | Masks | None = None,
         return_uncertainty: bool = False,
         return_passes: bool = False,
         return_features: bool = False,
@@ -42,8 +42,7 @@ class BayesianExpectationTransformerLayer(BayesianBlock):
                 `pass_features` if passes are returned.
         """
         self._check_input("x", x, dims=(3,))
-        detached = self.training and x.requires_grad and not torch.is_grad_enabled()
-        if detached and not torch.compiler.is_compiling():
+        if self.training and validate.is_detached(x):
             warnings.warn(
                 "The layer is training with gradients off on an input that requires them. If this "
                 "is torch.utils.checkpoint, pass use_reentrant=False: the reentrant kind silently "
@@ -51,4 +50,4 @@ class BayesianExpectationTransformerLayer(BayesianBlock):
                 stacklevel=4,
             )
         masks = read_mask(mask, x, self.config.n_heads)
-        return self._run(x, masks, return_uncertainty, return_passes, return_features)
+        return self._run(x, masks, Wanted(return_uncertainty, return_passes, return_features))

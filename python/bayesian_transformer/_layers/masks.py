@@ -1,4 +1,4 @@
-"""Reads the masks that the layers take."""
+"""Reads a user's mask, once, into the value that every layer of a stack can take in its place."""
 
 import contextlib
 import math
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from bayesian_transformer._common import validate
 
 # An additive key mask below this marks padding: libraries write -1e4, the lowest float or -inf.
 _PADDING_BELOW = -1000.0
@@ -15,6 +17,19 @@ class Masks(NamedTuple):
     attention: Tensor | None = None  # as `permuted_attention` takes it
     real: Tensor | None = None  # (B, n) boolean, where padding is known
     causal: bool = False
+    branched: bool = False  # the batch is k copies of the samples, and copy m takes pass m alone
+
+    @classmethod
+    def of_padding(cls, real: Tensor) -> "Masks":
+        return cls(real[:, None, None], real)
+
+    def branch(self, k: int) -> "Masks":
+        attention = self.attention
+        if attention is not None and attention.dim() == 4 and len(attention) != 1:
+            attention = attention.repeat(k, 1, 1, 1)
+        return Masks(
+            attention, None if self.real is None else self.real.repeat(k, 1), self.causal, True
+        )
 
 
 def real_tokens(mask: Tensor, batch: int, n: int) -> Tensor:
@@ -26,9 +41,8 @@ def real_tokens(mask: Tensor, batch: int, n: int) -> Tensor:
             f"mask has shape {tuple(mask.shape)}; a 2-D mask marks padding and must be "
             f"(B, n) = {batch, n}. Pass an (n, n) attention mask as mask[None]."
         )
-    # Reading values would stall a GPU, and tracing and vmap cannot do it.
-    if mask.is_floating_point() and mask.is_cpu and not torch.compiler.is_compiling():
-        with contextlib.suppress(RuntimeError):
+    if mask.is_floating_point() and validate.is_readable(mask):
+        with contextlib.suppress(RuntimeError):  # vmap hides the values
             if not (mask >= 0).all():
                 raise ValueError(
                     f"mask holds {mask.min().item()}; a 2-D mask has 1 for a real token and 0 for "
@@ -37,8 +51,10 @@ def real_tokens(mask: Tensor, batch: int, n: int) -> Tensor:
     return mask != 0
 
 
-def read_mask(mask: Tensor | None, x: Tensor, heads: int) -> Masks:
+def read_mask(mask: Tensor | Masks | None, x: Tensor, heads: int) -> Masks:
     """The mask of a (B, n, d_model) input."""
+    if isinstance(mask, Masks):
+        return mask
     if mask is None:
         return Masks()
     if not isinstance(mask, Tensor):
@@ -47,8 +63,7 @@ def read_mask(mask: Tensor | None, x: Tensor, heads: int) -> Masks:
         raise ValueError(f"mask is on {mask.device}; expected x's device, {x.device}")
     batch, n = x.shape[:2]
     if mask.dim() == 2:
-        real = real_tokens(mask, batch, n)
-        return Masks(real[:, None, None], real)
+        return Masks.of_padding(real_tokens(mask, batch, n))
 
     attention = mask.unsqueeze(1) if mask.dim() == 3 else mask
     sizes = zip(attention.shape, (batch, heads, n, n), strict=False)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from bayes_kernels._private import zero_padding
+
 
 def pass_moments(passes: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the population variance over axis 1."""
@@ -18,5 +20,5 @@ def token_mean(x: Tensor, real: Tensor | None) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
     if real is None:
         return x.sum(1, dtype=wide) / max(x.shape[1], 1)
-    total = torch.where(real.unsqueeze(2), x, 0).sum(1, dtype=wide)
+    total = zero_padding(x, real).sum(1, dtype=wide)
     return total / real.sum(1, keepdim=True).clamp(min=1)

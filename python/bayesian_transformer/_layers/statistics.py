@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from bayes_kernels._private import token_peaks, zero_padding
 from bayesian_transformer._common import validate
 from bayesian_transformer._common.versioned import VersionedModule
 from bayesian_transformer._layers.masks import real_tokens
 from bayesian_transformer._layers.moments import pass_moments, token_mean
-from bayesian_transformer._layers.pooling import token_peaks
 
 _VARIANCE_FLOOR = 1e-8  # keeps the square root's gradient finite where the passes agree
 
@@ -66,7 +66,7 @@ class StatisticsEncoderV2(VersionedModule):
         if real is not None:
             x_permuted = torch.where(real[:, None, :, None], x_permuted, 0)
         mean, variance = pass_moments(x_permuted)
-        peaks = None if features is None else token_peaks(features, real)
+        peaks = None if features is None else token_peaks(zero_padding(features, real))
         result = self._encode(token_mean(mean, real), token_mean(variance, real), peaks)
         keys = result if return_detailed else ("uncertainty", "encoded_stats")
         return {key: result[key] for key in keys}

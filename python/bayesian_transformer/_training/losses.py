@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from bayesian_transformer._common import validate
+
 _FLOOR = 1e-6
 
 
@@ -57,7 +59,6 @@ def _target(logits: Tensor | None, losses: Tensor | None, total: Tensor) -> Tens
         raise ValueError(
             f"losses has shape {tuple(losses.shape)}; expected ({rows},): use reduction='none'"
         )
-    # Reading values would stall a GPU, and tracing cannot do it.
-    if losses.is_cpu and not torch.compiler.is_compiling() and (losses < 0).any():
+    if validate.is_readable(losses) and (losses < 0).any():
         raise ValueError(f"losses holds {losses.min().item()}; expected no negative value")
     return losses.detach().to(total.dtype)

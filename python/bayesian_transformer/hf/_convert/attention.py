@@ -7,14 +7,11 @@ The stock attention modules project the tokens and call `attend`, which uses the
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import bidirectional_mask_function, sdpa_mask
 
-from bayes_kernels import permuted_attention
-from bayesian_transformer._layers.averaging import PermutationAveraging
-from bayesian_transformer._layers.masks import Masks, read_mask
+from bayesian_transformer._layers.masks import Masks, read_mask, real_tokens
 
 IMPLEMENTATION = "bayesian_transformer"
 # A keyword that transformers hands down to every block: the indices of those that keep the
@@ -23,7 +20,12 @@ BRANCHED = "bayesian_branched"
 
 
 def attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | Masks | None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """(B, H, n, d) inputs to the (B, n, H, d) output, and no attention weights."""
     if not hasattr(module, "averaging"):
@@ -33,27 +35,12 @@ def attend(
         )
     if options.get("output_attentions"):
         raise ValueError("output_attentions is True; a converted model never forms the weights")
-    averaging = module.averaging
+    averaging, k = module.averaging, module.averaging.config.k_permutations
     branched = module.block_index in options.get(BRANCHED, ())
-    if branched and mask is not None and len(mask) > 1:
-        mask = torch.cat([mask] * averaging.config.k_permutations)
-    masks = read_mask(mask, query[:, 0], query.shape[1])
-    if branched:
-        return _own_pass(averaging, query, key, value, masks).transpose(1, 2), None
-    return averaging(query, key, value, masks).transpose(1, 2), None
-
-
-def _own_pass(
-    averaging: PermutationAveraging, query: Tensor, key: Tensor, value: Tensor, masks: Masks
-) -> Tensor:
-    """Attention in which copy m of the batch takes pass m alone."""
-    k, (rows, _, n, _) = averaging.config.k_permutations, query.shape
-    positions = averaging.draw(n, masks.real)[0]
-    if positions.dim() == 2:
-        positions = positions.unsqueeze(1).expand(k, rows, n)
-    row = torch.arange(rows, device=query.device)
-    own = positions[row // (rows // k), row].unsqueeze(0)
-    return permuted_attention(query, key, value, own, averaging.position_bias, masks.attention)
+    masks = read_mask(mask, query[: len(query) // k if branched else None, 0], query.shape[1])
+    # Padding is still a query, as in the source: a head may read the first token, whatever it is.
+    out = averaging(query, key, value, masks.branch(k) if branched else masks)
+    return out.transpose(1, 2), None
 
 
 def branch(
@@ -67,11 +54,15 @@ def branch(
 
 def _padding_mask(
     *, mask_function: Callable[..., Any], attention_mask: Tensor | None = None, **options: Any
-) -> Tensor | None:
-    """Keeps a (B, n) mask as it is, so that padding takes no slot and costs no work."""
-    if mask_function is bidirectional_mask_function:
-        return attention_mask
-    return sdpa_mask(mask_function=mask_function, attention_mask=attention_mask, **options)
+) -> Tensor | Masks | None:
+    """Reads a (B, n) mask once for all the layers. Padding then takes no slot, and no work."""
+    if mask_function is not bidirectional_mask_function:
+        return sdpa_mask(mask_function=mask_function, attention_mask=attention_mask, **options)
+    if attention_mask is None:
+        return None
+    return Masks.of_padding(
+        real_tokens(attention_mask, options["batch_size"], options["kv_length"])
+    )
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)

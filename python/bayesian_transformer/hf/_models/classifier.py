@@ -121,8 +121,8 @@ class BayesianTransformerForSequenceClassification(Network):
         out = self._encode(ids, mask, uncertainty=True, passes=True)
         wide = torch.promote_types(self.dtype, torch.float32)
         scores = {
-            "logits": self.classifier(out["peaks"]).to(wide),
-            "pass_logits": self.classifier(out["pass_peaks"]).to(wide),
+            "logits": self.classifier(out["hidden_states"]).to(wide),
+            "pass_logits": self.classifier(out["passes"]).to(wide),
             "layer_uncertainty": out["uncertainty"]["total"],
         }
         if counted:

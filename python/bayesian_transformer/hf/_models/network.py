@@ -10,6 +10,7 @@ from transformers.utils import ModelOutput
 
 from bayesian_transformer._common import validate
 from bayesian_transformer._layers.layer import BayesianExpectationTransformerLayer
+from bayesian_transformer._layers.masks import read_mask
 from bayesian_transformer._training.groups import parameter_groups
 from bayesian_transformer._training.losses import uncertainty_loss
 from bayesian_transformer.calibration import TemperatureScaler
@@ -99,7 +100,7 @@ class Network(PreTrainedModel):
         check_ids(input_ids, self.config.vocab_size, dims=2)
         scored = return_uncertainty or labels is not None
         out = self._encode(input_ids, attention_mask, uncertainty=scored, passes=False)
-        logits, loss = self.classifier(self.dropout(out["peaks"])), None
+        logits, loss = self.classifier(self.dropout(out["hidden_states"])), None
         if labels is not None:
             loss = self._loss(logits, out["uncertainty"], labels, num_items_in_batch)
         output = ClassifierOutput(loss, logits, out["uncertainty"] if return_uncertainty else None)
@@ -111,9 +112,10 @@ class Network(PreTrainedModel):
     ) -> dict[str, Any]:
         *earlier, last = self.layers
         x = self.embeddings(input_ids)
+        masks = read_mask(mask, x, self.config.n_heads)
         for layer in earlier:
-            x = self._run_layer(layer, x, mask)["hidden_states"]
-        return self._run_layer(last, x, mask, uncertainty, passes)
+            x = self._run_layer(layer, x, masks)["hidden_states"]
+        return self._run_layer(last, x, masks, uncertainty, passes)
 
     def _run_layer(self, layer: nn.Module, *inputs: Any) -> dict[str, Any]:
         if self.gradient_checkpointing and self.training:

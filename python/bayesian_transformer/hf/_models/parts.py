@@ -5,11 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayesian_transformer._common import distributed
-from bayesian_transformer._layers.block import Architecture, BayesianBlock
-from bayesian_transformer._layers.config import BayesianLayerConfig
-from bayesian_transformer._layers.masks import read_mask
-from bayesian_transformer._layers.pooling import linear_peaks
+from bayesian_transformer._layers.attention import Attended
+from bayesian_transformer._layers.config import Wanted
+from bayesian_transformer._layers.layer import BayesianExpectationTransformerLayer
 from bayesian_transformer._layers.stage import Stage
 from bayesian_transformer.hf._models.config import BayesianTransformerConfig
 
@@ -31,38 +29,34 @@ class WordEmbeddings(nn.Module):
         return x * (kept.to(x.dtype) * self.scale)
 
 
-class PoolingLayer(BayesianBlock):
-    """A layer that ends at its feed-forward features, max-pooled over the tokens.
+class PoolingLayer(BayesianExpectationTransformerLayer):
+    """A layer whose `hidden_states` are its activations, max-pooled over the tokens: (B, d_ff).
 
-    The rest of the feed-forward block would reach no output, so it is neither held nor run.
+    The rest of the feed-forward half would reach no output, so it is neither held nor run.
     """
 
-    def __init__(self, config: BayesianLayerConfig) -> None:
-        super().__init__(config, Architecture())
-        del self.linear2, self.norm2
+    _narrows = False
 
-    def forward(
-        self, x: Tensor, mask: Tensor | None, uncertainty: bool, passes: bool
+    def _feed_forward_stages(self) -> tuple[Stage, ...]:
+        return (Stage(self.linear1),)
+
+    def _feed_forward_half(
+        self, x: Tensor, real: Tensor | None, wanted: Wanted
+    ) -> dict[str, Tensor]:
+        peaks = Stage(self.linear1).peaks(x, real)  # Its floor of 0 is the ReLU.
+        return (
+            {"hidden_states": peaks, "peaks": peaks}
+            if wanted.uncertainty
+            else {"hidden_states": peaks}
+        )
+
+    def _uncertainty(
+        self, attended: Attended, peaks: Tensor, real: Tensor | None
     ) -> dict[str, Any]:
-        """`peaks` (B, d_ff); on request `uncertainty`, and `pass_peaks` (B, k, d_ff)."""
-        masks = read_mask(mask, x, self.config.n_heads)
-        if self.training:
-            x = distributed.tie(x, self.statistics)
-        mean, variance, each_pass, _ = self.self_attn(x, masks, uncertainty, passes, False)
-        out: dict[str, Any] = {"peaks": self._peaks(x, mean, masks.real)}
-        if passes and self.config.k_permutations == 1 and not self.training:
-            out["pass_peaks"] = out["peaks"].unsqueeze(1)
-        elif passes:  # One at a time, so that the features stay in cache.
-            peaks = [self._peaks(x, attended, masks.real) for attended in each_pass.unbind(1)]
-            out["pass_peaks"] = torch.stack(peaks, 1)
-        if uncertainty:
-            # The head only reads the moments. Attention's backward pass is then that of the mean,
-            # for the tokens that won a feature.
-            if self.training:
-                mean, variance = mean.detach(), variance.detach()
-            out.update(self._uncertainty(mean, variance, out["peaks"], masks.real))
-        return out
-
-    def _peaks(self, x: Tensor, attended: Tensor, real: Tensor | None) -> Tensor:
-        x = Stage(self.self_attn.out_proj, dropout=self.dropout, norm=self.norm1)(attended, real, x)
-        return linear_peaks(self.linear1, x, real)  # Its floor of 0 is the ReLU.
+        # The head only reads the moments. Attention's backward pass is then that of the mean, for
+        # the tokens that won a feature.
+        if self.training and attended.variance is not None:
+            attended = attended._replace(
+                mean=attended.mean.detach(), variance=attended.variance.detach()
+            )
+        return super()._uncertainty(attended, peaks, real)

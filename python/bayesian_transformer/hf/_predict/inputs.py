@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from bayesian_transformer._common import validate
 from bayesian_transformer._layers.masks import real_tokens
 
 IGNORED_LABEL = -100  # as in transformers
@@ -22,7 +23,7 @@ def check_ids(ids: Any, vocab_size: int, dims: int) -> None:
         raise ValueError(
             f"{got} has shape {tuple(ids.shape)}; expected one row of ids for each text"
         )
-    if _readable(ids) and len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
+    if validate.is_readable(ids) and len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
         raise ValueError(
             f"input_ids holds {outside[0].item()}; expected 0 to {vocab_size - 1}. "
             "Does the config's vocab_size match the tokenizer?"
@@ -34,18 +35,13 @@ def check_labels(labels: Tensor, rows: int, classes: int) -> None:
         raise TypeError(f"labels has dtype {labels.dtype}; expected integer classes")
     if labels.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"labels has shape {tuple(labels.shape)}; expected ({rows},)")
-    if _readable(labels):
+    if validate.is_readable(labels):
         outside = labels[((labels < 0) | (labels >= classes)) & (labels != IGNORED_LABEL)]
         if len(outside):
             raise ValueError(
                 f"labels holds {outside[0].item()}; expected 0 to {classes - 1}, as the config's "
                 f"num_labels is {classes}"
             )
-
-
-def _readable(x: Tensor) -> bool:
-    """Reading values would stall a GPU, and tracing cannot do it."""
-    return x.is_cpu and not torch.compiler.is_compiling()
 
 
 def unpadded(input_ids: Rows, attention_mask: Rows | None, vocab_size: int) -> list[Tensor]:

@@ -1,0 +1,58 @@
+"""One layer for every device: its results on each backend, and the calls that it makes."""
+
+import pytest
+import torch
+
+from bayesian_transformer import BayesianEncoderLayer
+from tests.backends import on
+from tests.calls import calls
+from tests.transformer.test_layer import both_kinds, lengths_mask, make_layer
+from tests.transformer.whole_layer import CASES, check_layer
+
+
+@on("permuted_attention", reference=False)
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_values_and_gradients_equal_the_reference(target, case, dtype):
+    check_layer(target, case, n=37, dtype=dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.parametrize("n", [37, 1100])
+def test_a_gpu_gives_the_results_of_the_cpu(learned, n):
+    layer, x, mask = make_layer(learned).eval(), torch.randn(3, n, 32), lengths_mask(n, n, 20, 0)
+    found = []
+    for device in ("cpu", "cuda"):
+        tokens = x.to(device).requires_grad_()
+        out = layer.to(device)(tokens, mask.to(device), return_uncertainty=True)
+        loss = out["hidden_states"].sin().mean() + out["uncertainty"]["total"].mean()
+        found.append(
+            [out, torch.autograd.grad(loss, [tokens, layer.self_attn.averaging.position_bias])]
+        )
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3, check_device=False)
+
+
+@both_kinds
+@pytest.mark.parametrize("drop_in", [False, True], ids=["dict", "drop-in"])
+@pytest.mark.parametrize(
+    ("training", "budget"), [(False, 15), (True, 40)], ids=["inference", "training"]
+)
+def test_a_padded_batch_stays_within_its_budget_of_calls(learned, drop_in, training, budget):
+    x, real = torch.randn(4, 40, 32, requires_grad=training), lengths_mask(40, 40, 9, 20, 1)
+    if drop_in:  # with the float mask that nn.TransformerEncoder hands down
+        layer = BayesianEncoderLayer(32, 4, 64, batch_first=True, use_learned_permutations=learned)
+        masks = (None, real.float().log())
+    else:
+        layer, masks = make_layer(learned), (real,)
+    upstream = torch.ones_like(x)
+
+    def step():
+        out = layer.train(training)(x, *masks)
+        if training:
+            (out if drop_in else out["hidden_states"]).backward(upstream)
+
+    with torch.set_grad_enabled(training):
+        made = calls(step)
+    assert "bayes_kernels_cpu::permuted_attention" in made
+    assert len(made) <= budget, made
