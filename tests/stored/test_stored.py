@@ -80,7 +80,10 @@ def test_a_converted_model_and_its_next_save(name):
         assert_keeps(model(**batch).logits, outputs["forward"])
         assert_keeps(model.passes(**batch, branch_layers=2)["logits"], outputs["passes"])
         predicted = model.predict(**batch)
-        assert_keeps(at_rows(predicted), at_rows(outputs["predict"]))
+        assert_keeps(
+            at_rows({key: predicted[key] for key in outputs["predict"]}),
+            at_rows(outputs["predict"]),
+        )
         assert "needs_review" not in predicted and "unfamiliarity" not in predicted
         model.save_pretrained("again")
     model.load_state_dict(load_file(f"{name}/model.safetensors"))

@@ -1,11 +1,14 @@
 """One layer for every device: its results on each backend, and the calls that it makes."""
 
+import re
+
 import pytest
 import torch
 
 from bayesian_transformer import BayesianEncoderLayer
 from tests.backends import on
 from tests.calls import calls
+from tests.processes import ROOT
 from tests.transformer.test_layer import both_kinds, lengths_mask, make_layer
 from tests.transformer.whole_layer import CASES, check_layer
 
@@ -56,3 +59,15 @@ def test_a_padded_batch_stays_within_its_budget_of_calls(learned, drop_in, train
         made = calls(step)
     assert "bayes_kernels_cpu::permuted_attention" in made
     assert len(made) <= budget, made
+
+
+def test_model_code_asks_about_no_device_and_no_tracing():
+    """Ops know those. The checks of users' values, and the benchmarks, are the exceptions."""
+    asks = re.compile(r"\.is_(cpu|cuda|mps|xpu)\b|device\.type|is_compiling|is_exporting|autocast")
+    package = ROOT / "python" / "bayesian_transformer"
+    found = {
+        path.relative_to(package).as_posix()
+        for path in package.rglob("*.py")
+        if asks.search(path.read_text("utf-8"))
+    }
+    assert {name for name in found if not name.startswith("_tools/")} == {"_common/validate.py"}

@@ -144,6 +144,8 @@ def test_a_prediction_does_not_depend_on_its_batch(family, learned, batch):
 def test_predict_calibrates_and_decomposes(head, batch):
     model = biased(head=head)
     logits = model.passes(**batch)["logits"]
+    if head != CLASSIFIER:
+        logits = logits * batch["attention_mask"][:, None, :, None]
     model.calibrator.temperature.fill_(2)
     result, probs = model.predict(**batch), (logits / 2).softmax(-1)
     total, each = (torch.special.entr(p).sum(-1) for p in (probs.mean(1), probs))
@@ -151,6 +153,7 @@ def test_predict_calibrates_and_decomposes(head, batch):
     torch.testing.assert_close(result["uncertainty"], expected)
     torch.testing.assert_close(result["probs"], probs.mean(1))
     torch.testing.assert_close(result["logits"], logits.mean(1))
+    torch.testing.assert_close(result["pass_logits"], logits)
 
 
 @families
@@ -255,9 +258,9 @@ def test_only_the_saved_head_keeps_its_temperature(family, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["input_ids", "attention_mask"])
-def test_lists_are_refused_with_the_cure(name, batch):
+def test_passes_refuses_lists_with_the_cure(name, batch):
     with pytest.raises(TypeError, match=f'{name} is a list.*padding=True, return_tensors="pt"'):
-        biased().predict(**batch | {name: batch[name].tolist()})
+        biased().passes(**batch | {name: batch[name].tolist()})
 
 
 def test_copies_and_pickles(batch):
@@ -292,7 +295,7 @@ def test_refuses_a_newer_format(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     config["bayesian_format_version"] += 1
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         Auto.from_pretrained(tmp_path)
 
 

@@ -1,4 +1,4 @@
-"""`pooled_linear` on every backend against its definition in float64, and under PyTorch's machinery."""
+"""`pooled_linear` on every backend against float64, and under PyTorch's machinery."""
 
 import functools
 import math

@@ -80,7 +80,7 @@ def test_the_threshold_follows_the_weights_and_not_the_config(trained):
 
 def calibrated_on(passes, labels):
     model = make_model()
-    model.predict = lambda _: {"pass_logits": passes}
+    model._score = lambda *_: {"pass_logits": passes}
     return model.calibrate([], labels=labels)
 
 
@@ -127,7 +127,7 @@ def test_foreign_words_are_unfamiliar(trained):
         ([[4, 5]], r"a row of input_ids has shape \(\)"),
         ([[[4, -1]]], "input_ids holds -1"),
         ([[[4], [5]], [[1]]], "attention_mask has 1 rows"),
-        ([[[4, 5]], [[1]]], r"mask has shape \(1, 1\)"),
+        ([[[4, 5]], [[1]]], r"row 0 of attention_mask has shape \(1,\)"),
     ],
 )
 def test_bad_input_is_refused(arguments, message):

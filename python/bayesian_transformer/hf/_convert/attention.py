@@ -12,11 +12,14 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import bidirectional_mask_function, sdpa_mask
 
 from bayesian_transformer._layers.masks import Masks, read_mask, real_tokens
+from bayesian_transformer._layers.moments import pass_moments, token_mean
 
 IMPLEMENTATION = "bayesian_transformer"
 # A keyword that transformers hands down to every block: the indices of those that keep the
 # passes apart, as k copies of the batch, one after the other.
 BRANCHED = "bayesian_branched"
+# Another: a function that the last block calls with the variance of its attention over the passes.
+ON_SPREAD = "bayesian_on_spread"
 
 
 def attend(
@@ -40,6 +43,9 @@ def attend(
     masks = read_mask(mask, query[: len(query) // k if branched else None, 0], query.shape[1])
     # Padding is still a query, as in the source: a head may read the first token, whatever it is.
     out = averaging(query, key, value, masks.branch(k) if branched else masks)
+    if ON_SPREAD in options and module.block_index == options[BRANCHED][-1]:
+        variance = pass_moments(out.unflatten(0, (k, -1)).transpose(0, 1))[1]  # (B, H, n, d)
+        options[ON_SPREAD](token_mean(variance.mean(1), masks.real).mean(1))
     return out.transpose(1, 2), None
 
 

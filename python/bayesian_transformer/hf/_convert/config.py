@@ -5,10 +5,10 @@ from typing import Any
 from transformers import AutoConfig, BertConfig, DistilBertConfig
 
 from bayesian_transformer._common import validate
-from bayesian_transformer._common.versioned import FORMAT_VERSION
 from bayesian_transformer._layers.config import BayesianLayerConfig, to_config
 from bayesian_transformer.hf._convert.attention import IMPLEMENTATION
 
+FORMAT_VERSION = 2  # 1 had no review threshold and no token counts
 SETTINGS = (
     "k_permutations",
     "radius",

@@ -7,6 +7,8 @@ from torch import nn
 from bayesian_transformer.hf._convert.config import SETTINGS, layer_config
 from bayesian_transformer.hf._convert.models import CONVERTED_CLASSES
 
+_OURS = {"averaging", "calibrator", "review", "token_counts"}
+
 
 def convert(model: nn.Module, **settings: Any) -> Any:
     """A copy of a BERT or DistilBERT `model` whose attention averages over token orders.
@@ -42,7 +44,7 @@ def _config(source: Any, config_class: Any, settings: dict[str, Any]) -> Any:
 
 def _copy_weights(source: nn.Module, converted: nn.Module) -> None:
     missing, unexpected = converted.load_state_dict(source.state_dict(), strict=False)
-    lost = [name for name in missing if not {"averaging", "calibrator"} & set(name.split("."))]
+    lost = [name for name in missing if not _OURS & set(name.split("."))]
     if odd := unexpected + lost:
         raise ValueError(
             f"model differs from a stock {type(source).__name__} at {odd[0]}; convert it before "

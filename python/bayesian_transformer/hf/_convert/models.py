@@ -7,21 +7,26 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from bayesian_transformer._common import validate
-from bayesian_transformer._common.decomposition import decompose_uncertainty
 from bayesian_transformer._common.modes import evaluating
 from bayesian_transformer._layers.averaging import PermutationAveraging
-from bayesian_transformer.calibration import TemperatureScaler
-from bayesian_transformer.hf._convert.attention import BRANCHED, branch
+from bayesian_transformer.hf._convert.attention import BRANCHED, ON_SPREAD, branch
 from bayesian_transformer.hf._convert.config import (
+    FORMAT_VERSION,
     BayesianBertConfig,
     BayesianDistilBertConfig,
     layer_config,
+)
+from bayesian_transformer.hf._predict.inputs import Inputs
+from bayesian_transformer.hf._predict.predictor import (
+    Predictor,
+    checked_branch_layers,
+    fitted_parts,
 )
 
 _TARGETS = ("labels", "start_positions", "end_positions")
 _TOKENIZED = ("input_ids", "attention_mask", "token_type_ids")
 _HEAD = "classifier.weight"
+_SINCE_VERSION_2 = ("review", "token_counts")
 
 
 class _Converted(nn.Module):
@@ -33,6 +38,8 @@ class _Converted(nn.Module):
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         settings = layer_config(config)
         super().__init__(config, *args, **kwargs)
+        self._stored_version = config.bayesian_format_version
+        config.bayesian_format_version = FORMAT_VERSION
         self._k = settings.k_permutations
         for index, block in enumerate(self.base_model.get_submodule(self._blocks_path)):
             attention = block.get_submodule(self._attention_path)
@@ -53,10 +60,11 @@ class _Converted(nn.Module):
                 f"{unmatched[0]} does not match between the checkpoint and its config; expected "
                 "a whole converted model, with the settings that it was saved with"
             )
-        # A new head has no temperature yet: the checkpoint's is missing, or is the old head's.
-        if hasattr(model, "calibrator") and {"calibrator.temperature", _HEAD} & set(absent):
-            model.calibrator = TemperatureScaler().to(model.device)
+        model._start_unfitted(absent)
         return (model, info) if output_loading_info else model
+
+    def _start_unfitted(self, absent: list[str]) -> None:
+        """Called after loading, with the keys that were left as raw memory."""
 
     def set_attn_implementation(self, attn_implementation: Any, *_: Any, **__: Any) -> None:
         self.config._attn_implementation = attn_implementation  # It refuses all but its own.
@@ -70,8 +78,7 @@ class _Converted(nn.Module):
         The last `branch_layers` layers run once for each pass. Earlier ones pass on their mean.
         """
         depth = self.config.num_hidden_layers
-        if validate.count("branch_layers", branch_layers) > depth:
-            raise ValueError(f"branch_layers is {branch_layers}; expected 1 to {depth}")
+        branch_layers = checked_branch_layers(branch_layers, self.config)
         inputs = {name: value for name, value in inputs.items() if name not in _TARGETS}
         for name, value in {"input_ids": input_ids, **inputs}.items():
             if name in _TOKENIZED and not isinstance(value, Tensor | None):
@@ -89,31 +96,62 @@ class _Converted(nn.Module):
         }
 
 
-class _Classifier(_Converted):
+class _Classifier(Predictor, _Converted):
+    """In `predict`, `logits` are the passes' mean.
+
+    `layer_uncertainty` is the variance over the passes of the last layer's attention.
+    """
+
+    _keys_to_ignore_on_load_missing: Any
+
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        self.calibrator = TemperatureScaler()
+        for name, part in fitted_parts(config.vocab_size).items():
+            self.add_module(name, part)
+        self.register_load_state_dict_pre_hook(_complete_version_1)
+        if self._stored_version < 2:
+            ignored = (rf"^{name}\." for name in _SINCE_VERSION_2)
+            self._keys_to_ignore_on_load_missing = {
+                *(self._keys_to_ignore_on_load_missing or ()),
+                *ignored,
+            }
 
-    def predict(
-        self, input_ids: Tensor | None = None, *, branch_layers: int = 1, **inputs: Any
-    ) -> dict[str, Any]:
-        """Calibrated `probs`, their `uncertainty` in nats, and the `logits` to calibrate on."""
+    def _start_unfitted(self, absent: list[str]) -> None:
+        stale = {name.partition(".")[0] for name in absent}
+        if self._stored_version < 2:
+            stale.update(_SINCE_VERSION_2)
+        if _HEAD in absent or "calibrator" in stale:  # These were fitted to what is gone.
+            stale.update(("calibrator", "review"))
+        for name, part in fitted_parts(self.config.vocab_size).items():
+            if name in stale:
+                self.add_module(name, part.to(self.device).train(self.training))
+
+    def _read(self, **inputs: Any) -> Inputs:
         problem = getattr(self.config, "problem_type", None)
         if self.config.num_labels < 2 or problem not in (None, "single_label_classification"):
             raise ValueError(
                 f"the model has {self.config.num_labels} labels and problem_type {problem!r}; "
                 "predict needs one class out of 2 or more. Use passes() instead."
             )
-        logits = self.passes(input_ids, branch_layers=branch_layers, **inputs)["logits"]
-        # Passes can be so close that fp32 would round the difference of their entropies to noise.
-        logits = logits.float() if logits.is_mps else logits.double()
-        probs = self.calibrator(logits).softmax(-1)
-        uncertainty = decompose_uncertainty(probs, dim=1)
-        return {
-            "probs": probs.mean(1).float(),
-            "uncertainty": {name: value.float() for name, value in uncertainty.items()},
-            "logits": logits.mean(1).float(),
-        }
+        return super()._read(**inputs)
+
+    def _score_batch(self, batch: dict[str, Any], branch_layers: int) -> dict[str, Tensor]:
+        spreads: list[Tensor] = []
+        options: dict[str, Any] = {ON_SPREAD: spreads.append, "branch_layers": branch_layers}
+        passes = self.passes(**batch, **options)["logits"]
+        mean = passes.mean(1, dtype=torch.promote_types(passes.dtype, torch.float32))
+        return {"logits": mean, "pass_logits": passes, "layer_uncertainty": spreads[0]}
+
+
+class _TokenClassifier(_Classifier):
+    _labels_tokens = True
+
+
+def _complete_version_1(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if f"{prefix}calibrator.temperature" in state and f"{prefix}review.bits" not in state:
+        parts = fitted_parts(model.config.vocab_size)
+        for name in _SINCE_VERSION_2:
+            state.update(parts[name].state_dict(prefix=f"{prefix}{name}."))
 
 
 _FAMILIES = {
@@ -123,7 +161,7 @@ _FAMILIES = {
 _HEADS = {
     "Model": _Converted,
     "ForSequenceClassification": _Classifier,
-    "ForTokenClassification": _Classifier,
+    "ForTokenClassification": _TokenClassifier,
     "ForMultipleChoice": _Converted,
     "ForQuestionAnswering": _Converted,
     "ForMaskedLM": _Converted,

@@ -10,15 +10,13 @@ from transformers.utils import ModelOutput
 
 from bayesian_transformer._common import validate
 from bayesian_transformer._layers.layer import BayesianExpectationTransformerLayer
-from bayesian_transformer._layers.masks import read_mask
+from bayesian_transformer._layers.masks import Masks, read_mask
 from bayesian_transformer._training.groups import parameter_groups
 from bayesian_transformer._training.losses import uncertainty_loss
-from bayesian_transformer.calibration import TemperatureScaler
 from bayesian_transformer.hf._models.config import BayesianTransformerConfig, checked_layer_config
 from bayesian_transformer.hf._models.parts import PoolingLayer, WordEmbeddings
-from bayesian_transformer.hf._predict.inputs import IGNORED_LABEL, check_ids, check_labels
-from bayesian_transformer.hf._predict.review import StoredThreshold
-from bayesian_transformer.hf._predict.unfamiliarity import TokenCounts
+from bayesian_transformer.hf._predict.inputs import IGNORED_LABEL, check_ids
+from bayesian_transformer.hf._predict.predictor import fitted_parts
 
 
 @dataclasses.dataclass
@@ -40,9 +38,6 @@ class Network(PreTrainedModel):
     layers: Any  # a ModuleList of Bayesian layers
     dropout: nn.Dropout
     classifier: nn.Linear
-    calibrator: TemperatureScaler
-    review: StoredThreshold
-    token_counts: TokenCounts
 
     def __init__(self, config: BayesianTransformerConfig) -> None:
         super().__init__(config)
@@ -75,8 +70,6 @@ class Network(PreTrainedModel):
 
     def set_input_embeddings(self, value: Any) -> None:
         self.embeddings.words = value
-        counts = self.token_counts.tokens
-        self.token_counts.tokens = nn.functional.pad(counts, (0, len(value.weight) - len(counts)))
 
     def forward(
         self,
@@ -99,7 +92,7 @@ class Network(PreTrainedModel):
             raise ValueError(f"{name} is True; expected False, as the classifier returns neither")
         check_ids(input_ids, self.config.vocab_size, dims=2)
         scored = return_uncertainty or labels is not None
-        out = self._encode(input_ids, attention_mask, uncertainty=scored, passes=False)
+        out = self._encode(self.layers, *self._embed(input_ids, attention_mask), uncertainty=scored)
         logits, loss = self.classifier(self.dropout(out["hidden_states"])), None
         if labels is not None:
             loss = self._loss(logits, out["uncertainty"], labels, num_items_in_batch)
@@ -107,12 +100,15 @@ class Network(PreTrainedModel):
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return output if as_dict else output.to_tuple()
 
-    def _encode(
-        self, input_ids: Tensor, mask: Tensor | None, uncertainty: bool, passes: bool
-    ) -> dict[str, Any]:
-        *earlier, last = self.layers
+    def _embed(self, input_ids: Tensor, attention_mask: Tensor | None) -> tuple[Tensor, Masks]:
         x = self.embeddings(input_ids)
-        masks = read_mask(mask, x, self.config.n_heads)
+        return x, read_mask(attention_mask, x, self.config.n_heads)
+
+    def _encode(
+        self, layers: Any, x: Tensor, masks: Masks, uncertainty: bool = False, passes: bool = False
+    ) -> dict[str, Any]:
+        """What the last of the layers returns."""
+        *earlier, last = layers
         for layer in earlier:
             x = self._run_layer(layer, x, masks)["hidden_states"]
         return self._run_layer(last, x, masks, uncertainty, passes)
@@ -132,7 +128,7 @@ class Network(PreTrainedModel):
         n_items: Tensor | int | None,
     ) -> Tensor:
         """Every term is charged per row, so that accumulated batches add up to the large one."""
-        check_labels(labels, *logits.shape)
+        _check_labels(labels, *logits.shape)
         labels = labels.flatten().long()
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         auxiliary = sum(x for layer in self.layers for x in layer.get_auxiliary_losses().values())
@@ -169,6 +165,20 @@ class Network(PreTrainedModel):
         return torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
 
 
+def _check_labels(labels: Tensor, rows: int, classes: int) -> None:
+    if labels.is_floating_point():
+        raise TypeError(f"labels has dtype {labels.dtype}; expected integer classes")
+    if labels.shape not in ((rows,), (rows, 1)):
+        raise ValueError(f"labels has shape {tuple(labels.shape)}; expected ({rows},)")
+    if validate.is_readable(labels):
+        outside = labels[((labels < 0) | (labels >= classes)) & (labels != IGNORED_LABEL)]
+        if len(outside):
+            raise ValueError(
+                f"labels holds {outside[0].item()}; expected 0 to {classes - 1}, as the config's "
+                f"num_labels is {classes}"
+            )
+
+
 def _new_parts(config: Any) -> nn.ModuleDict:
     settings = checked_layer_config(config)
     earlier = [BayesianExpectationTransformerLayer(settings) for _ in range(config.n_layers - 1)]
@@ -182,8 +192,6 @@ def _new_parts(config: Any) -> nn.ModuleDict:
             "layers": nn.ModuleList([*earlier, last]),
             "dropout": nn.Dropout(settings.dropout),
             "classifier": nn.Linear(last.linear1.out_features, config.num_labels),
-            "calibrator": TemperatureScaler(),
-            "review": StoredThreshold(),
-            "token_counts": TokenCounts(config.vocab_size),
+            **fitted_parts(config.vocab_size),
         }
     )

@@ -1,6 +1,6 @@
-"""Checks token ids and labels, and makes batches of texts of like length."""
+"""Reads a tokenizer's output, and makes batches of texts of like length."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from bayesian_transformer._layers.masks import real_tokens
 
 IGNORED_LABEL = -100  # as in transformers
 Rows = Tensor | Sequence[Any]  # what a tokenizer returns: padded or not, as tensors or lists
+_BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids", "attention_mask")
 
 
 def check_ids(ids: Any, vocab_size: int, dims: int) -> None:
@@ -30,35 +31,89 @@ def check_ids(ids: Any, vocab_size: int, dims: int) -> None:
         )
 
 
-def check_labels(labels: Tensor, rows: int, classes: int) -> None:
-    if labels.is_floating_point():
-        raise TypeError(f"labels has dtype {labels.dtype}; expected integer classes")
-    if labels.shape not in ((rows,), (rows, 1)):
-        raise ValueError(f"labels has shape {tuple(labels.shape)}; expected ({rows},)")
-    if validate.is_readable(labels):
-        outside = labels[((labels < 0) | (labels >= classes)) & (labels != IGNORED_LABEL)]
-        if len(outside):
-            raise ValueError(
-                f"labels holds {outside[0].item()}; expected 0 to {classes - 1}, as the config's "
-                f"num_labels is {classes}"
-            )
+class Inputs:
+    """A model's inputs, with a row for each text."""
+
+    def __init__(self, inputs: Mapping[str, Any], vocab_size: int) -> None:
+        given = {name: x for name, x in inputs.items() if x is not None}
+        mask = given.get("attention_mask")
+        by_pairs = isinstance(mask, Tensor) and mask.dim() > 2
+        self._pairs = given.pop("attention_mask") if by_pairs else None
+        self._rows = {name: _rows(name, given.pop(name)) for name in _BY_TOKEN if name in given}
+        self._options = given
+        self._main = "inputs_embeds" if "input_ids" not in self._rows else "input_ids"
+        if self._main not in self._rows:
+            raise TypeError("input_ids is None; expected a tokenizer's output")
+        for ids in self._rows.get("input_ids", ()):
+            check_ids(ids, vocab_size, dims=1)
+        self.lengths = [len(row) for row in self._rows[self._main]]  # as given, with any padding
+        if len(self._rows.get("position_ids", ())) == 1:
+            self._rows["position_ids"] *= len(self)
+        for name, rows in self._rows.items():
+            check_rows(name, rows, self.lengths)
+        if masks := self._rows.get("attention_mask"):
+            self._rows["attention_mask"] = [real_tokens(x[None], 1, len(x))[0] for x in masks]
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def ids(self) -> list[Tensor]:
+        """Each text's real tokens."""
+        if self._main != "input_ids":
+            raise TypeError("input_ids is None; expected token ids, which unfamiliarity counts")
+        ids, masks = self._rows["input_ids"], self._rows.get("attention_mask")
+        return (
+            [x.long() for x in ids]
+            if masks is None
+            else [x[real].long() for x, real in zip(ids, masks, strict=True)]
+        )
+
+    def without_padding(self) -> "Inputs":
+        """Keeps the real tokens' ids, and nothing else."""
+        ids = self.ids()
+        self._rows, self.lengths = {"input_ids": ids}, [len(text) for text in ids]
+        return self
+
+    def real(self) -> Tensor:
+        """(N, the longest row as given) booleans."""
+        masks = self._rows.get("attention_mask") or [
+            torch.ones(n, dtype=torch.bool) for n in self.lengths
+        ]
+        return (
+            pad_sequence(masks, batch_first=True) if masks else torch.ones(0, 0, dtype=torch.bool)
+        )
+
+    def batches(self, batch_tokens: int) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        """Row numbers and inputs. Every token keeps its place: only padding at the end is cut."""
+        ends = self.lengths
+        if masks := self._rows.get("attention_mask"):
+            ends = [
+                int(real.nonzero()[-1]) + 1 if real.any() else min(len(real), 1) for real in masks
+            ]
+        for rows in _length_groups(ends, batch_tokens):
+            width = max(ends[rows[0]], 1)
+            batch = {
+                name: _stacked([x[row][:width] for row in rows], width)
+                for name, x in self._rows.items()
+            }
+            if self._pairs is not None:
+                batch["attention_mask"] = (
+                    self._pairs if len(self._pairs) == 1 else self._pairs[rows]
+                )
+            elif not masks and ends[rows[-1]] < width:
+                batch["attention_mask"] = (
+                    torch.arange(width) < torch.tensor([ends[row] for row in rows])[:, None]
+                )
+            yield rows, batch | self._options
 
 
-def unpadded(input_ids: Rows, attention_mask: Rows | None, vocab_size: int) -> list[Tensor]:
-    """Each text's real tokens, on the CPU."""
-    texts = [_row("input_ids", row) for row in input_ids]
-    for text in texts:
-        check_ids(text, vocab_size, dims=1)
-    if attention_mask is None:
-        return texts
-    if len(attention_mask) != len(texts):
-        raise ValueError(f"attention_mask has {len(attention_mask)} rows; expected {len(texts)}")
-    masks = (_row("attention_mask", row) for row in attention_mask)
-    pairs = zip(texts, masks, strict=True)
-    return [text[real_tokens(mask[None], 1, len(text))[0]] for text, mask in pairs]
+def _rows(name: str, rows: Any) -> list[Tensor]:
+    if isinstance(rows, Tensor):
+        return list(rows if name == "inputs_embeds" else rows.cpu())
+    return [read_row(name, row) for row in rows]
 
 
-def _row(name: str, row: Any) -> Tensor:
+def read_row(name: str, row: Any) -> Tensor:
     if isinstance(row, str):
         raise TypeError(
             f"{name} holds the text {row[:30]!r}; expected ids: pass **tokenizer(texts)"
@@ -67,18 +122,41 @@ def _row(name: str, row: Any) -> Tensor:
     return tensor if tensor.numel() else tensor.long()
 
 
+def check_rows(name: str, rows: list[Tensor], lengths: list[int]) -> None:
+    if len(rows) != len(lengths):
+        raise ValueError(f"{name} has {len(rows)} rows; expected {len(lengths)}")
+    for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+        if row.shape[:1] != (length,):
+            raise ValueError(
+                f"row {number} of {name} has shape {tuple(row.shape)}; expected one entry for each "
+                f"of the text's {length} tokens"
+            )
+
+
+def _stacked(rows: list[Tensor], width: int) -> Tensor:
+    padded = pad_sequence(rows, batch_first=True)
+    return padded if padded.shape[1] else padded.new_zeros(len(rows), width, *padded.shape[2:])
+
+
+def _length_groups(lengths: list[int], batch_tokens: int) -> Iterator[list[int]]:
+    order, start = sorted(range(len(lengths)), key=lambda row: -lengths[row]), 0
+    while start < len(order):
+        rows = order[start : start + max(batch_tokens // max(lengths[order[start]], 1), 1)]
+        yield rows
+        start += len(rows)
+
+
 def length_batches(
     texts: list[Tensor], batch_tokens: int
 ) -> Iterator[tuple[list[int], Tensor, Tensor | None]]:
-    """Row numbers, ids and mask, longest texts first. With no texts there is one empty batch."""
-    if not texts:
-        yield [], torch.zeros(0, 1, dtype=torch.int64), None
-    order = sorted(range(len(texts)), key=lambda row: -len(texts[row]))
-    start = 0
-    while start < len(order):
-        width = len(texts[order[start]])
-        rows = order[start : start + max(batch_tokens // max(width, 1), 1)]
+    """Row numbers, ids and mask, longest texts first."""
+    for rows in _length_groups([len(text) for text in texts], batch_tokens):
         lengths = torch.tensor([len(texts[row]) for row in rows])
-        mask = None if lengths[-1] == width else torch.arange(width) < lengths.unsqueeze(1)
-        yield rows, pad_sequence([texts[row].long() for row in rows], batch_first=True), mask
-        start += len(rows)
+        ids = pad_sequence([texts[row] for row in rows], batch_first=True)
+        yield (
+            rows,
+            ids,
+            None
+            if lengths[-1] == lengths[0]
+            else torch.arange(ids.shape[1]) < lengths.unsqueeze(1),
+        )

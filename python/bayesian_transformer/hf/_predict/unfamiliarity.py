@@ -7,9 +7,10 @@ from bayesian_transformer._common.versioned import VersionedModule
 from bayesian_transformer._layers.moments import token_mean
 from bayesian_transformer.hf._predict.inputs import length_batches
 
-# Saved counts rely on these exact values: never change them.
+# Saved counts rely on these two values: never change them.
 _PAIR_BUCKETS = 2**18
 _PAIR_FACTOR = 1_000_003
+_BATCH_TOKENS = 2**16
 
 
 class TokenCounts(VersionedModule):
@@ -30,14 +31,25 @@ class TokenCounts(VersionedModule):
     def fit(self, texts: list[Tensor]) -> None:
         self.tokens.zero_()
         self.pairs.zero_()
-        for _, ids, mask in length_batches(texts, 2**20):
+        for _, ids, mask in length_batches(texts, _BATCH_TOKENS):
             real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
             seen = (self.tokens, ids[real]), (self.pairs, _buckets(ids)[real[:, 1:]])
             for counts, items in seen:
                 counts += items.bincount(minlength=len(counts)).to(counts.device)
 
-    def forward(self, ids: Tensor, real: Tensor | None) -> Tensor:
-        """(B, n) ids, padded on the right, to (B,) scores from 0 to 1."""
+    def resize(self, vocab_size: int) -> None:
+        self.tokens = torch.nn.functional.pad(self.tokens, (0, vocab_size - len(self.tokens)))
+
+    def forward(self, texts: list[Tensor]) -> Tensor:
+        """A score from 0 to 1 for each text."""
+        scores = torch.zeros(len(texts), device=self.tokens.device)
+        for rows, ids, real in length_batches(texts, _BATCH_TOKENS):
+            real = None if real is None else real.to(scores.device)
+            scores[rows] = self._score(ids.to(scores.device), real)
+        return scores
+
+    def _score(self, ids: Tensor, real: Tensor | None) -> Tensor:
+        """Of (B, n) ids, padded on the right."""
         of_tokens = _mean_width(self.tokens[ids], real)
         # The outer pairs hold the tokenizer's markers: they tell only where the text was cut.
         inner = self.pairs[_buckets(ids[:, 1:-1])]
