@@ -39,7 +39,7 @@ sanitize:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.base: pyproject.toml setup.py | $(BIN)/python
+.venv/.base: pyproject.toml setup.py $(wildcard python/*.dist-info/entry_points.txt) | $(BIN)/python
 	@echo "Installing PyTorch and bayes-kernels into .venv"
 	$(INSTALL) "$(TORCH)"
 ifneq ($(HAS_GPU),)

@@ -24,6 +24,7 @@ from benchmarks._files import write_json
 
 FORMAT_VERSION = 1
 ROOT = Path(__file__).resolve().parents[1]
+_PATH = os.pathsep.join(filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")]))
 # The shares of the time limit by which the build and the tests must have ended.
 _BUILD_ENDS, _TESTS_END = 0.25, 0.6
 
@@ -62,7 +63,7 @@ class Report:
             return subprocess.Popen(
                 [sys.executable, "-m", *args],
                 cwd=ROOT,
-                env=os.environ | variables,
+                env=os.environ | {"PYTHONPATH": _PATH} | variables,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

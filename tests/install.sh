@@ -14,13 +14,15 @@ for source in ./clone wheels/*.whl "git+file://$work/clone"; do
     "$python" -m pip install --quiet --no-deps --target site "$source"
     diff -r clone/csrc site/bayes_kernels/_csrc
     PYTHONPATH=$work/site BAYES_KERNELS_BACKEND=cpu "$python" - <<'PYTHON'
-import os, torch, bayes_kernels, bayesian_transformer
+import importlib.metadata, os, torch, bayes_kernels, bayesian_transformer
 
 for package in (bayes_kernels, bayesian_transformer):
     assert package.__file__.startswith(os.environ["PYTHONPATH"]), package.__file__
 layer = bayesian_transformer.BayesianExpectationTransformerLayer({"d_model": 32, "n_heads": 4})
 out = layer(torch.randn(2, 64, 32), return_uncertainty=True)
 assert out["epistemic_uncertainty"].min() > 0
+(installed,) = importlib.metadata.distributions(path=[os.environ["PYTHONPATH"]])
+assert installed.entry_points and all(entry.load() for entry in installed.entry_points)
 PYTHON
     echo "installed and ran: $source"
 done

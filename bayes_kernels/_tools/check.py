@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from bayes_kernels._runtime import backends
+from bayes_kernels._tools import plugins
 from bayes_kernels._tools.bench.case import ParityError, parity_error
 from bayes_kernels._tools.check_cases import CASES, Case
 
@@ -19,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="check this device alone, and fail if it or one of its backends is missing "
         "(default: the CPU, and the GPU if there is one)",
     )
-    parser.add_argument("--op", nargs="+", choices=backends.OPS, default=list(backends.OPS))
+    names = [*backends.OPS, *plugins.find("checks")]
+    parser.add_argument("--op", nargs="+", choices=names, default=names)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -28,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     passed = failed = missing = 0
     for op, backend, device in _targets(args.op, devices):
         if backend not in backends.IN_PYTORCH and (
-            reason := backends.module(op, backend).why_missing()
+            reason := backends.module(_owner(op), backend).why_missing()
         ):
             print(_ROW.format(op, backend, device, "", "", f"MISSING: {reason}"), flush=True)
             missing += 1
@@ -55,11 +57,16 @@ def _devices(wanted: str | None) -> list[str]:
 def _targets(ops: list[str], devices: list[str]) -> Iterator[tuple[str, str, str]]:
     for device in devices:
         for op in ops:
-            yield from ((op, backend, device) for backend in backends.in_pytorch(op))
-            for backend in backends.fused(op):
-                native = torch.device(device).type == backends.module(op, backend).DEVICE
+            yield from ((op, backend, device) for backend in backends.in_pytorch(_owner(op)))
+            for backend in backends.fused(_owner(op)):
+                native = torch.device(device).type == backends.module(_owner(op), backend).DEVICE
                 if native or _interpreted(backend):
                     yield op, backend, device
+
+
+def _owner(name: str) -> str:
+    """The op whose backends are tried. Another package's check takes those of attention."""
+    return name if name in backends.OPS else "permuted_attention"
 
 
 def _interpreted(backend: str) -> bool:
@@ -67,7 +74,7 @@ def _interpreted(backend: str) -> bool:
 
 
 def _cases(op: str, backend: str, device: str) -> Iterator[tuple[Case, torch.dtype]]:
-    for case in CASES[op]:
+    for case in CASES[op] if op in CASES else plugins.find("checks")[op].load():
         for dtype in () if backend in case.unlike else case.dtypes:
             if dtype != torch.bfloat16 or not _interpreted(backend):  # it computes bf16 wrongly
                 yield case, dtype

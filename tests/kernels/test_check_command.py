@@ -16,7 +16,7 @@ def test_every_op_passes_on_the_cpu(capsys):
     status, lines = check(capsys, "--device", "cpu")
     assert status == 0 and lines[-1] == f"{len(lines) - 2} passed, 0 failed, 0 missing, on cpu"
     checked = {tuple(line.split()[:2]) for line in lines[1:-1]}
-    assert checked == {
+    assert checked == {("layer", "reference"), ("layer", "cpu")} | {
         (op, backend) for op in backends.OPS for backend in (*backends.in_pytorch(op), "cpu")
     }
 

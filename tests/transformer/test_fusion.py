@@ -9,9 +9,9 @@ from torch import nn
 
 from bayes_kernels._ops.linear import op as linear_op
 from bayes_kernels._ops.linear import tokens
-from bayes_kernels._tools.bench import padded
 from bayes_kernels._tools.bench.case import Settings
 from bayesian_transformer import BayesianEncoderLayer
+from bayesian_transformer._tools import padded_suite
 from tests.calls import calls
 from tests.transformer.test_layer import gradients, lengths_mask, make_layer, positions_of
 
@@ -192,7 +192,7 @@ def test_int8_inference(mask):
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_the_padded_benchmark_gives_its_baselines_the_same_samples():
-    inference, *training = (case.prepare() for case in padded.cases(Settings(batch=9, n=150)))
+    inference, *training = (case.prepare() for case in padded_suite.cases(Settings(batch=9, n=150)))
     assert inference.notes == {"padding": "6%"}
     for work in (inference, *training):
         assert work.check() < 1e-4

@@ -1,23 +1,34 @@
 """The `bench` command. benchmarks/ runs the same cases under pytest-benchmark.
 
-A suite is a module here with `cases(settings) -> Iterator[Case]`.
+A suite is a function `cases(settings) -> Iterator[Case]`: in a module here, or at an entry point
+in the group `bayes_kernels.suites`.
 """
 
-import importlib.util
-import sys
-from collections.abc import Iterable
-from pathlib import Path
+import importlib
+from collections.abc import Callable, Iterable, Iterator
 
+from bayes_kernels._tools import plugins
 from bayes_kernels._tools.bench.case import Case, Settings
 
-SUITES = ("attention", "memory", "sinkhorn", "assignment", "layer", "gpu")
+SUITES = ("attention", "memory", "sinkhorn", "assignment", "layer", "gpu")  # the default run
+_OWN = ("attention", "attention_sizes", "memory", "sinkhorn", "assignment", "large", "gpu")
 
-ON_REQUEST = ("attention_sizes", "large", "padded")  # too slow for the default run
+
+def suite_names() -> list[str]:
+    return sorted({*SUITES, *_OWN, *plugins.find("suites")})
 
 
 def all_cases(settings: Settings, suites: Iterable[str] = SUITES) -> list[Case]:
-    if importlib.util.find_spec("bayesian_transformer") is None:  # a checkout, not installed
-        sys.path.append(str(Path(__file__).resolve().parents[3] / "python"))
-    modules = (importlib.import_module(f"{__name__}.{suite}") for suite in suites)
-    cases = (case for module in modules for case in module.cases(settings))
+    cases = (case for suite in suites for case in _suite(suite)(settings))
     return sorted(cases, key=lambda case: case.threads is not None)  # see measure.thread_count
+
+
+def _suite(name: str) -> Callable[[Settings], Iterator[Case]]:
+    if name in _OWN:
+        return importlib.import_module(f"{__name__}.{name}").cases
+    if entry := plugins.find("suites").get(name):
+        return entry.load()
+    raise ValueError(
+        f"no installed package supplies the suite {name!r}. In a checkout, run `pip install -e .` "
+        "or set PYTHONPATH=python."
+    )

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from bayes_kernels._ops.linear.op import LINEAR
+from bayes_kernels._ops.linear.problem import Problem
 from bayes_kernels._runtime import backends
 
 
@@ -52,6 +54,12 @@ class Case:
 def backend_of(op: str, x: Tensor) -> str:
     """The one that a call on such a tensor gets."""
     return backends.resolve(op, None, x.device.type, x.dtype)
+
+
+def shares_dropout(weight: Tensor) -> bool:
+    """Whether `fused_linear` with this weight draws the masks that its reference does."""
+    p = Problem(weight, weight, None, None, None, None, None, None, 0.0, False, 0.0, 0.0)
+    return LINEAR.choose(p, None, weight.dtype) != "pytorch"
 
 
 class ParityError(RuntimeError):

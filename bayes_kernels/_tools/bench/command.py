@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from bayes_kernels._tools import info
-from bayes_kernels._tools.bench import ON_REQUEST, SUITES, all_cases, measure, roofline
+from bayes_kernels._tools.bench import SUITES, all_cases, measure, roofline, suite_names
 from bayes_kernels._tools.bench.case import Case, ParityError, Settings
 
 FORMAT_VERSION = 1
@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--suite",
         nargs="+",
-        choices=(*SUITES, *ON_REQUEST),
+        choices=suite_names(),
         default=SUITES,
-        help=f"the cases to run (default: all but {', '.join(ON_REQUEST)})",
+        help=f"the cases to run (default: {' '.join(SUITES)})",
     )
     for name, meaning in _SIZES.items():
         default = getattr(Settings, name)

@@ -1,16 +1,22 @@
 """The full layer against `nn.TransformerEncoderLayer` of the same size."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
-from unittest import mock
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from bayes_kernels._tools.bench.case import Case, Settings, Workload, backend_of, parity_error
-from bayesian_transformer import BayesianExpectationTransformerLayer
+from bayes_kernels._tools.bench.case import (
+    Case,
+    Settings,
+    Workload,
+    backend_of,
+    parity_error,
+    shares_dropout,
+)
+from bayes_kernels._tools.plugins import using
+from bayesian_transformer._layers.layer import BayesianExpectationTransformerLayer
 
 Baselines = dict[str, Callable[[], object]]
 _SORTED = "standard, length-sorted"
@@ -70,7 +76,11 @@ def _tokens(s: Settings, batch: int, n: int) -> Tensor:
 
 
 def _workload(
-    run: Callable[[Batch], list[Tensor]], batch: Batch, baselines: Baselines, products: int
+    layer: Any,
+    run: Callable[[Batch], list[Tensor]],
+    batch: Batch,
+    baselines: Baselines,
+    products: int,
 ) -> Workload:
     """`products` is how often each of the forward pass's matrix products is paid for."""
     x, real = batch.x, batch.real
@@ -78,11 +88,16 @@ def _workload(
     def check() -> float:
         # The reference's memory is quadratic.
         sample = batch.part(torch.arange(min(2, len(x))), 1024)
+        rate = layer.dropout.p
+        if not shares_dropout(layer.linear1.weight):
+            layer.dropout.p = 0.0
         torch.manual_seed(0)
         actual = run(sample)
         torch.manual_seed(0)
-        with mock.patch.dict(os.environ, BAYES_KERNELS_BACKEND="reference"):
-            return parity_error(actual, run(sample), x.dtype)
+        with using("reference"):
+            expected = run(sample)
+        layer.dropout.p = rate
+        return parity_error(actual, expected, x.dtype)
 
     lengths, width = batch.lengths().double(), x.shape[2]
     flops = products * float((24 * lengths * width**2 + 4 * lengths**2 * width).sum())
@@ -109,7 +124,7 @@ def inference(s: Settings, size: int, n: int, real: Tensor | None = None) -> Wor
         encoder = nn.TransformerEncoder(standard, 1).eval()  # which drops the padding by itself
         baselines["standard, nested tensors"] = functools.partial(run_standard, encoder, batch)
         baselines[_SORTED] = functools.partial(run_standard, standard, *batch.by_length())
-    return _workload(run, batch, baselines, products=1)
+    return _workload(layer, run, batch, baselines, products=1)
 
 
 def training(
@@ -140,7 +155,8 @@ def training(
     elif dropout:
         sampled = stepper(_bayesian(s, dropout, learned=False))
         baselines["sampled permutations"] = functools.partial(sampled, batch)
-    return _workload(stepper(_bayesian(s, dropout)), batch, baselines, products=3)
+    layer = _bayesian(s, dropout)
+    return _workload(layer, stepper(layer), batch, baselines, products=3)
 
 
 def _hidden(layer: nn.Module, batch: Batch) -> Tensor:

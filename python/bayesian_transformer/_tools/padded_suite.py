@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from bayes_kernels._tools.bench import layer
 from bayes_kernels._tools.bench.case import Case, Settings, Workload
+from bayesian_transformer._tools import layer_suite
 
 # The middles of 32 equal shares of every fifth training review, in bert-base-uncased tokens,
 # capped at 512.
@@ -17,10 +17,12 @@ IMDB_LENGTHS = (
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    works: dict[str, Callable[..., Workload]] = {"inference with uncertainty": layer.inference}
+    works: dict[str, Callable[..., Workload]] = {
+        "inference with uncertainty": layer_suite.inference
+    }
     for dropout in (0.2, 0.0):
         works[f"training step, dropout {dropout}"] = functools.partial(
-            layer.training, dropout=dropout
+            layer_suite.training, dropout=dropout
         )
     for batch, n in settings.shapes((32, 512)):
         for name, work in works.items():

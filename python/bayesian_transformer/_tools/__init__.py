@@ -1,0 +1,1 @@
+"""What this package adds to `python -m bayes_kernels bench` and `check`, through entry points."""
