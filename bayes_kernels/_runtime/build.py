@@ -5,15 +5,15 @@ import dataclasses
 import functools
 import hashlib
 import importlib.util
+import json
 import os
 import platform
 import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 import tempfile
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -26,7 +26,6 @@ SOURCES = _PACKAGE / "_csrc" if (_PACKAGE / "_csrc").is_dir() else _PACKAGE.pare
 
 _OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]  # Apple's compiler has none
 _FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", *_OPENMP]
-_TOOLCHAIN_LOCK = threading.Lock()
 
 
 class BuildError(RuntimeError):
@@ -42,6 +41,8 @@ class Library:
     # Every folder that it reads, besides common/. The first is put on the include path.
     folders: tuple[str, ...]
     cuda_flags: tuple[str, ...] = ()
+    # Not in the cache's key, so that a cached build loads where there is no toolkit.
+    toolkit: Path | None = dataclasses.field(default=None, repr=False)
 
     @classmethod
     def simd(cls, op: str, *borrowed: str) -> "Library":
@@ -127,8 +128,6 @@ def _compile(library: Library, path: Path) -> None:
             f"the C++ compiler {compiler!r} was not found. Install g++ or clang++, or set CXX, "
             "then run `python -m bayes_kernels build`."
         )
-    from torch.utils import cpp_extension
-
     for abandoned in path.parent.glob(f"{path.stem}.build-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=f"{path.stem}.build-", dir=path.parent) as folder:
@@ -139,25 +138,31 @@ def _compile(library: Library, path: Path) -> None:
             flush=True,
         )
         define = f"-DBK_MODULE={library.module_name}"
-        try:
-            with _toolchain(cpp_extension):
-                built = cpp_extension.load(
-                    library.module_name,
-                    [str(SOURCES / unit) for unit in library.units],
-                    extra_cflags=[*_FLAGS, define],
-                    extra_cuda_cflags=[*library.cuda_flags, define],
-                    extra_ldflags=list(_OPENMP),
-                    extra_include_paths=[str(SOURCES / library.folders[0]), *_include_paths()],
-                    build_directory=folder,
-                    is_python_module=False,
-                )
-        except Exception as error:
+        arguments = {
+            "name": library.module_name,
+            "sources": [str(SOURCES / unit) for unit in library.units],
+            "extra_cflags": [*_FLAGS, define],
+            "extra_cuda_cflags": [*library.cuda_flags, define],
+            "extra_ldflags": _OPENMP,
+            "extra_include_paths": [str(SOURCES / library.folders[0]), *_include_paths()],
+            "build_directory": folder,
+        }
+        child = subprocess.run(
+            [sys.executable, "-m", "bayes_kernels._runtime.compiler", json.dumps(arguments)],
+            cwd=folder,
+            env=_environment(library.toolkit),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        )
+        if child.returncode:
             raise BuildError(
                 f"compiling the {library.name} kernels failed. They need g++ 10 or clang++ 14 or "
                 "later, OpenMP, ninja and Python's headers; `python -m bayes_kernels build` tries "
-                f"again. The build said:\n{str(error)[-4000:]}"
-            ) from error
-        os.replace(built, path)
+                f"again. The build said:\n{child.stdout[-4000:]}"
+            )
+        os.replace(Path(folder, f"{library.module_name}.so"), path)
 
 
 def _include_paths() -> list[str]:
@@ -168,24 +173,16 @@ def _include_paths() -> list[str]:
     return [str(SOURCES), pybind11.get_include()]
 
 
-@contextlib.contextmanager
-def _toolchain(cpp_extension: ModuleType) -> Iterator[None]:
-    """Lets cpp_extension work in an environment that is not activated, or has a space in its path.
-
-    It looks for ninja on PATH alone, and does not quote torch's folder for the linker.
-    """
-    from unittest import mock
-
-    folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
+def _environment(toolkit: Path | None) -> dict[str, str]:
+    """The child imports what we do, and finds ninja in an environment that is not activated."""
+    tools = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
     with contextlib.suppress(ImportError):
         import ninja
 
-        folders.append(ninja.BIN_DIR)
-    with (
-        _TOOLCHAIN_LOCK,
-        mock.patch.dict(os.environ, PATH=os.pathsep.join(filter(None, folders))),
-        mock.patch.object(
-            cpp_extension, "TORCH_LIB_PATH", shlex.quote(cpp_extension.TORCH_LIB_PATH)
-        ),
-    ):
-        yield
+        tools.append(ninja.BIN_DIR)
+    lists = {"PATH": tools, "PYTHONPATH": [*map(os.path.abspath, sys.path), str(_PACKAGE.parent)]}
+    if toolkit:  # The child loads what it built, which needs the toolkit's runtime.
+        runtimes = map(str, toolkit.glob("lib*"))
+        lists["LD_LIBRARY_PATH"] = [os.environ.get("LD_LIBRARY_PATH", ""), *runtimes]
+    joined = {name: os.pathsep.join(filter(None, parts)) for name, parts in lists.items()}
+    return os.environ | joined | ({"CUDA_HOME": str(toolkit)} if toolkit else {})

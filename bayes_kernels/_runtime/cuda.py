@@ -23,12 +23,14 @@ _FALLBACK = (
 )
 
 
-def library(op: str, capabilities: set[tuple[int, int]]) -> build.Library:
+def library(
+    op: str, capabilities: set[tuple[int, int]], toolkit: Path | None = None
+) -> build.Library:
     """The architectures are among the flags, and so in the cache's key."""
     codes = [f"{major}{minor}" for major, minor in sorted(capabilities)]
     flags = ("-O3", *(f"-gencode=arch=compute_{code},code=sm_{code}" for code in codes))
     units = (f"{op}/cuda/bindings.cpp", f"{op}/cuda/kernels.cu")
-    return build.Library(f"{op}_cuda", units, (f"{op}/cuda", "assignment/cuda"), flags)
+    return build.Library(f"{op}_cuda", units, (f"{op}/cuda", "assignment/cuda"), flags, toolkit)
 
 
 def why_missing(op: str) -> str | None:
@@ -46,9 +48,9 @@ def _load(op: str) -> ModuleType | str:
         return "a GPU here has compute capability {}.{}, and the CUDA kernels need {}.{}.".format(
             *min(capabilities), *_OLDEST_GPU
         )
-    wanted, toolkit = library(op, capabilities), _toolkit()
-    cached = build.cached_path(wanted).exists()
-    if toolkit is None and not cached:
+    toolkit = _toolkit()
+    wanted = library(op, capabilities, toolkit)
+    if toolkit is None and not build.cached_path(wanted).exists():
         return (
             "nvcc was not found. Install the CUDA toolkit, or set CUDA_HOME, then run "
             "`python -m bayes_kernels build`."
@@ -57,8 +59,7 @@ def _load(op: str) -> ModuleType | str:
     for runtime in toolkit.glob("lib*/libcudart.so") if toolkit else ():
         with contextlib.suppress(OSError):
             ctypes.CDLL(str(runtime))
-    with contextlib.nullcontext() if cached else _building_with(toolkit):
-        return build.why_missing(wanted) or build.load(wanted)
+    return build.why_missing(wanted) or build.load(wanted)
 
 
 def _capabilities() -> set[tuple[int, int]]:
@@ -77,14 +78,6 @@ def _toolkit() -> Path | None:
     steps = subprocess.run([nvcc, "--dryrun", "-E", "x.cu"], capture_output=True, text=True)
     top = re.search(r"^#\$ TOP=(.+)$", steps.stderr, re.MULTILINE)
     return Path(top[1]).resolve() if top else Path(nvcc).parents[1]
-
-
-def _building_with(toolkit: Path | None) -> contextlib.AbstractContextManager[object]:
-    from unittest import mock
-
-    from torch.utils import cpp_extension
-
-    return mock.patch.object(cpp_extension, "CUDA_HOME", str(toolkit))
 
 
 def launch(op: str, entry: str, matrices: Tensor, *arguments: Any) -> None:

@@ -86,16 +86,17 @@ def test_after_a_killed_build_one_of_four_processes_builds(sources, tmp_path):
 
 def test_builds_without_ninja_on_the_path_and_with_spaces_in_torchs(sources, tmp_path, monkeypatch):
     pytest.importorskip("ninja")
-    from torch.utils import cpp_extension
-
-    (tmp_path / "torch lib").symlink_to(cpp_extension.TORCH_LIB_PATH)
-    monkeypatch.setattr(cpp_extension, "TORCH_LIB_PATH", str(tmp_path / "torch lib"))
+    spaced = tmp_path / "site packages"
+    spaced.mkdir()
+    (spaced / "torch").symlink_to(Path(torch.__file__).parent)
+    monkeypatch.syspath_prepend(spaced)  # from which the child then imports torch
     (tools := tmp_path / "bin").mkdir()
     for tool in ("c++", "as", "ld", "which"):
         (tools / tool).symlink_to(shutil.which(tool))
     monkeypatch.setenv("PATH", str(tools))
+    before = dict(os.environ)
     assert load_afresh().__doc__ == "ANSWER"
-    assert os.environ["PATH"] == str(tools)
+    assert os.environ == before
 
 
 def test_the_cache_follows_the_source_and_torch_and_needs_no_compiler(sources, monkeypatch):
