@@ -28,6 +28,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 
 # The wide baseline has AVX-512's tile shapes, so that they are tested on any CPU.
 # The CUDA source has its sanitizer run in `make test`, beside its planted bugs.

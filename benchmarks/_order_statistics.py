@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from bayes_kernels._runtime.files import atomic_path
 from bayesian_transformer.calibration import expected_calibration_error
 from bayesian_transformer.order_averaging._orders import draw_orders
-from benchmarks._files import atomic_path
 
 SPREAD_KS = (1, 2, 3, 4, 5, 8, 10, 15, 20)
 SENTIMENT_KS = (1, 5, 20)

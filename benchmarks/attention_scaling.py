@@ -9,10 +9,10 @@ from typing import Any
 if not __package__:  # Run as a script: make `benchmarks` importable.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from bayes_kernels._runtime.files import atomic_path, write_json
 from bayes_kernels._tools import info
 from bayes_kernels._tools.bench import attention, command
 from bayes_kernels._tools.bench.case import Case, Settings
-from benchmarks._files import atomic_path, write_json
 
 RESULTS = Path(__file__).resolve().parent / "results"
 BASE = Settings(batch=1, n=1024)

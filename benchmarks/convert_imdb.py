@@ -17,11 +17,11 @@ import transformers
 from torch import Tensor
 from tqdm import tqdm
 
+from bayes_kernels._runtime.files import write_json
 from bayesian_transformer import calibration, parameter_groups
 from bayesian_transformer._common.decomposition import decompose_uncertainty
+from bayesian_transformer._data.errors import DataError
 from bayesian_transformer.hf import convert
-from benchmarks._files import write_json
-from benchmarks._imdb.errors import DataError
 from benchmarks._imdb.sources import load_split
 from benchmarks._order_statistics import estimate, resamples
 

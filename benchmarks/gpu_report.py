@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks._files import write_json
+from bayes_kernels._runtime.files import write_json
 
 FORMAT_VERSION = 1
 ROOT = Path(__file__).resolve().parents[1]

@@ -16,13 +16,13 @@ from torch.ao.quantization import per_channel_dynamic_qconfig, quantize_dynamic
 if not __package__:  # Run as a script: make `benchmarks` importable.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from bayes_kernels._runtime.files import write_json
 from bayes_kernels._tools.bench.measure import interleaved
 from bayes_kernels._tools.info import machine
 from bayesian_transformer import BayesianExpectationTransformerLayer, hf
+from bayesian_transformer._data.errors import DataError
 from bayesian_transformer.calibration import expected_calibration_error
-from benchmarks._files import write_json
 from benchmarks._imdb.data import add_data_arguments, load_corpus
-from benchmarks._imdb.errors import DataError
 
 LAYER_SHAPES = [(32, 128), (8, 512)]
 TIMED_ROWS = 128

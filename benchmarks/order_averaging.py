@@ -25,9 +25,9 @@ from tqdm import tqdm
 if not __package__:  # Run as a script: make `benchmarks` importable.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from bayes_kernels._runtime.files import write_json
 from bayesian_transformer.order_averaging import average_over_orders
 from benchmarks import _order_statistics as stats
-from benchmarks._files import write_json
 
 ANSWERS = [" negative", " positive"]
 LONG_ANSWERS = [" very negative", " somewhat negative", " fairly positive", " really positive"]

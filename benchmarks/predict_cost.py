@@ -15,9 +15,9 @@ from torch import Tensor, nn
 if not __package__:  # Run as a script: make `benchmarks` importable.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from bayes_kernels._runtime.files import write_json
 from bayes_kernels._tools.bench.measure import interleaved
 from bayesian_transformer import hf
-from benchmarks._files import write_json
 
 SHAPES = [(32, 128), (8, 512)]
 

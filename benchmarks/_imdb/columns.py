@@ -4,7 +4,7 @@ import dataclasses
 import re
 import unicodedata
 
-from benchmarks._imdb.errors import DataError
+from bayesian_transformer._data.errors import DataError
 
 # The first name of each kind wins over the others.
 _NAMES = {

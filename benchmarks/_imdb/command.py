@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks._imdb.data import DataError, add_data_arguments
+from bayesian_transformer._data.errors import DataError
+from benchmarks._imdb.data import add_data_arguments
 
 RESULTS = Path(__file__).resolve().parents[1] / "results"
 
@@ -50,14 +51,16 @@ def _device(text: str) -> str:
 @contextlib.contextmanager
 def logged(output: Path) -> Iterator[None]:
     """Progress goes to the terminal and to training.log. A curable error ends the program."""
-    logs = [logging.getLogger(name) for name in ("imdb", __package__)]  # progress; the readers
+    # The first two report progress. The readers' log has only its warnings shown.
+    logs = [logging.getLogger(name) for name in ("imdb", "bayesian_transformer", __package__)]
     try:
         output.mkdir(parents=True, exist_ok=True)
         file = logging.FileHandler(output / "training.log", encoding="utf-8")
     except OSError as error:
         sys.exit(f"error: cannot write to --output {output}: {error}")
     handlers = (logging.StreamHandler(), file)
-    logs[0].setLevel(logging.INFO)
+    for log in logs[:2]:
+        log.setLevel(logging.INFO)
     for handler in handlers:
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         for log in logs:

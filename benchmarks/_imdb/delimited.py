@@ -5,8 +5,8 @@ import io
 import logging
 from collections.abc import Iterator
 
+from bayesian_transformer._data.errors import DataError
 from benchmarks._imdb.columns import Request, choose, fold, named
-from benchmarks._imdb.errors import DataError
 
 _MOST_TITLE_LINES = 30
 _log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ import logging
 import re
 from decimal import Decimal
 
+from bayesian_transformer._data.errors import DataError
 from benchmarks._imdb.columns import fold
-from benchmarks._imdb.errors import DataError
 from benchmarks._imdb.tables import Table
 
 Key = Decimal | str  # Equal for all spellings of one class.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks._imdb.data import DataError
+from bayesian_transformer._data.errors import DataError
 from benchmarks._imdb.splits import Splits
 
 log = logging.getLogger("imdb")

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayesian_transformer import hf
-from bayesian_transformer.hf._predict.inputs import length_batches
+from bayesian_transformer._workflow.recipe import classifier_config, new_classifier
+from bayesian_transformer._workflow.scoring import device_of, in_batches
 from bayesian_transformer.learned_permutations import LearnedPermutationGenerator
 from benchmarks._imdb.data import Corpus
 from benchmarks._imdb.recipe import Recipe
@@ -24,39 +24,20 @@ NAMES = (*_VARIANTS, "standard")
 
 def build(name: str, recipe: Recipe, corpus: Corpus, seed: int, device: str) -> Any:
     torch.manual_seed(seed)
-    shared = "d_model n_heads k_permutations radius permutation_spread dropout word_dropout"
-    settings = {key: getattr(recipe, key) for key in shared.split()} | _VARIANTS.get(name, {})
-    config = hf.BayesianTransformerConfig(
-        vocab_size=len(corpus.tokenizer),
-        pad_token_id=corpus.tokenizer.pad_token_id,
-        id2label=dict(enumerate(corpus.classes)),
-        label2id={label: index for index, label in enumerate(corpus.classes)},
-        attention_dropout=0.0,  # with any, the baseline would lose PyTorch's fast kernel
-        **settings,
-    )
+    config = classifier_config(recipe, corpus.tokenizer, corpus.classes, **_VARIANTS.get(name, {}))
     network: Any
     if name == "standard":
         network = StandardClassifier(config, recipe.positions == "sinusoidal")
-        attention = network
+        network.out_proj.weight.detach().mul_(recipe.attention_gain)
     else:
-        network = hf.BayesianTransformerForSequenceClassification(config)
-        attention = network.layers[0].self_attn
-        bias = attention.averaging.position_bias.detach()
-        bias[bias != 0] = recipe.bias_peak
-    attention.out_proj.weight.detach().mul_(recipe.attention_gain)
+        network = new_classifier(recipe, config)
     return network.to(device)
-
-
-def loss(network: Any, ids: Tensor, real: Tensor | None, labels: Tensor) -> Tensor:
-    if isinstance(network, StandardClassifier):
-        return nn.functional.cross_entropy(network(ids, real), labels)
-    return network(ids, real, labels=labels).loss
 
 
 def single_pass(network: Any, texts: list[Tensor]) -> Tensor:
     """(N, classes) logits from `forward`. A Bayesian network also works out its own uncertainty."""
     if isinstance(network, StandardClassifier):
-        return _in_batches(network, texts, network)
+        return _in_batches(network, texts, lambda *batch: network(*batch).logits)
     return _in_batches(network, texts, lambda *batch: network(*batch, None, None, True).logits)
 
 
@@ -83,20 +64,10 @@ def permutation_facts(network: Any) -> dict[str, Any]:
     return {}
 
 
-def device_of(network: nn.Module) -> torch.device:
-    return next(network.parameters()).device
-
-
 def batch_tokens(device: torch.device | str) -> int:
     """On the CPU, 16,384 was the standard model's fastest of the sizes tried from 2,048 up."""
     return 16384 if torch.device(device).type == "cpu" else 65536
 
 
-@torch.no_grad()
 def _in_batches(network: nn.Module, texts: list[Tensor], run: Callable[..., Tensor]) -> Tensor:
-    network.eval()
-    device, order, parts = device_of(network), [], []
-    for rows, ids, real in length_batches(texts, batch_tokens(device)):
-        order += rows
-        parts.append(run(ids.to(device), None if real is None else real.to(device)))
-    return torch.cat(parts).cpu()[torch.tensor(order).argsort()]
+    return in_batches(network, texts, run, batch_tokens(device_of(network)))

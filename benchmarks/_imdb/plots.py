@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from bayes_kernels._runtime.files import atomic_path
 from bayesian_transformer import calibration
-from benchmarks._files import atomic_path
 from benchmarks._imdb.metrics import Predictions
 from benchmarks._imdb.study import LABELS
 

@@ -1,69 +1,34 @@
-"""What is trained, and how."""
+"""The recipes of the comparison's two families of models."""
 
 import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks._imdb.data import DataError
+from bayesian_transformer._data.errors import DataError
+from bayesian_transformer._workflow.recipe import ClassifierRecipe
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class Recipe(ClassifierRecipe):
     """The settings of a run. Every transformer gets the same, apart from its order information."""
 
-    d_model: int = 128
-    n_heads: int = 4
-    k_permutations: int = 5
-    radius: int = 4
-    permutation_spread: float = 0.4
-    # Both strengthen a token's neighbours at the start, so that features can learn phrases.
-    bias_peak: float = 8.0
-    attention_gain: float = 3.0  # on the output projection's starting weights
     positions: str = "sinusoidal"  # of the standard model; or "none"
-    dropout: float = 0.1
-    word_dropout: float = 0.1
-    epochs: int = 3
-    batch_size: int = 32
-    lr: float = 1e-3
-    embedding_lr: float = 1.5e-2
-    embedding_eps: float = 3e-3
-    permutation_lr: float = 0.01  # at 0.1, half of all neighbours drift apart
-    bias_lr: float = 0.002
-    train_length: int = 512
-    test_length: int = 2048
-    validation_share: float = 0.08
     train_rows: int | None = None  # None takes all
     test_rows: int | None = None
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.name == "positions":
-                valid, expected = value in ("sinusoidal", "none"), "'sinusoidal' or 'none'"
-            elif field.type is float:
-                valid, expected = type(value) in (int, float) and value >= 0, "a number from 0"
-            else:
-                least = 0 if field.name == "radius" else 1
-                valid = (type(value) is int and value >= least) or value is field.default is None
-                expected = f"an integer from {least}"
-            if not valid:
-                raise DataError(f"the recipe's {field.name} is {value!r}; expected {expected}")
-        for name in ("dropout", "word_dropout", "validation_share"):
-            if getattr(self, name) >= 1:
-                raise DataError(f"the recipe's {name} is {getattr(self, name)}; expected under 1")
-        if not self.embedding_eps:
-            raise DataError("the recipe's embedding_eps is 0; expected a positive number")
-        if self.d_model % self.n_heads:
+        super().__post_init__()
+        if self.positions not in ("sinusoidal", "none"):
             raise DataError(
-                f"the recipe's d_model is {self.d_model}; expected a multiple of {self.n_heads}"
+                f"the recipe's positions is {self.positions!r}; expected 'sinusoidal' or 'none'"
             )
 
-    def with_changes(self, changes: dict[str, Any]) -> "Recipe":
-        known = [field.name for field in dataclasses.fields(self)]
-        if unknown := [key for key in changes if key not in known]:
-            raise DataError(f"the recipe has no {unknown[0]!r}; expected one of {', '.join(known)}")
-        return dataclasses.replace(self, **changes)
+    def settings(self) -> dict[str, Any]:
+        """In the order that the names of stored runs' folders depend on."""
+        names = [field.name for field in dataclasses.fields(self) if field.name != "positions"]
+        names.insert(names.index("dropout"), "positions")
+        return {name: getattr(self, name) for name in names}
 
 
 FAMILIES = ("bayesian", "standard")

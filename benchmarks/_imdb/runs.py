@@ -16,9 +16,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from benchmarks._files import atomic_path
-from benchmarks._imdb import naive_bayes, networks, training
-from benchmarks._imdb.data import DataError
+from bayes_kernels._runtime.files import atomic_path
+from bayesian_transformer._data.errors import DataError
+from bayesian_transformer._workflow import training
+from benchmarks._imdb import naive_bayes, networks
 from benchmarks._imdb.recipe import Recipe
 from benchmarks._imdb.splits import Splits
 
@@ -53,7 +54,7 @@ class Run:
     def folder(self) -> Path:
         """Named after all that decides the result, so that other settings never resume it."""
         corpus = self.splits.corpus
-        inputs = json.dumps([dataclasses.asdict(self.recipe), corpus.fingerprint, corpus.classes])
+        inputs = json.dumps([self.recipe.settings(), corpus.fingerprint, corpus.classes])
         digest = hashlib.sha256(inputs.encode()).hexdigest()[:8]
         return self.root / f"{self.name}-seed{self.seed}-{digest}"
 

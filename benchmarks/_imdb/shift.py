@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayesian_transformer._data.errors import DataError
 from bayesian_transformer.calibration import error_auroc
 from benchmarks._imdb import metrics, networks
-from benchmarks._imdb.data import DataError
 
 _ROWS = 1000
 

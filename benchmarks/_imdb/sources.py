@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from bayesian_transformer._data.errors import DataError
 from benchmarks._imdb.columns import Request
-from benchmarks._imdb.errors import DataError
 from benchmarks._imdb.tables import (
     READABLE,
     UNREADABLE,

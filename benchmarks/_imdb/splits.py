@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from benchmarks._imdb.data import Corpus, Texts
+from bayesian_transformer._data.texts import Texts
+from benchmarks._imdb.data import Corpus
 from benchmarks._imdb.recipe import Recipe
 
 _SEED = 0

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from bayesian_transformer._layers.stage import Stage
 from bayesian_transformer.hf import BayesianTransformerConfig
+from bayesian_transformer.hf._models.network import ClassifierOutput
 from bayesian_transformer.hf._models.parts import WordEmbeddings
 
 _POSITION_SIZE = 0.34  # gives the sinusoids the deviation that the words start with
@@ -30,9 +31,13 @@ class StandardClassifier(nn.Module):
         nn.init.zeros_(self.out_proj.bias)
         self._table = torch.zeros(0, d)
 
-    def forward(self, ids: Tensor, real: Tensor | None) -> Tensor:
-        """(B, n) ids, padded on the right, to (B, classes) logits."""
-        return self._finish(*self._attend(ids, real), real)
+    def forward(
+        self, ids: Tensor, real: Tensor | None, labels: Tensor | None = None
+    ) -> ClassifierOutput:
+        """Takes (B, n) ids, padded on the right."""
+        logits = self._finish(*self._attend(ids, real), real)
+        loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
+        return ClassifierOutput(loss, logits)
 
     def dropout_passes(self, ids: Tensor, real: Tensor | None, passes: int) -> Tensor:
         """MC dropout, (B, passes, classes). The attention precedes all dropout, so it is shared."""

@@ -9,9 +9,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from benchmarks._files import write_json
+from bayes_kernels._runtime.files import write_json
+from bayesian_transformer._data.errors import DataError
 from benchmarks._imdb import metrics, networks
-from benchmarks._imdb.data import DataError
 from benchmarks._imdb.recipe import Recipe, Recipes
 from benchmarks._imdb.runs import Run
 from benchmarks._imdb.splits import Splits

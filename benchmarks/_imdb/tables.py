@@ -14,9 +14,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from bayesian_transformer._data.errors import DataError
 from benchmarks._imdb import delimited
 from benchmarks._imdb.columns import Request, choose, fold, named
-from benchmarks._imdb.errors import DataError
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
 _JSON = (".json", ".jsonl", ".ndjson")

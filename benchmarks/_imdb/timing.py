@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._tools.bench import measure
+from bayesian_transformer._data.texts import Texts
+from bayesian_transformer._workflow import training
 from bayesian_transformer.hf._predict.inputs import length_batches
-from benchmarks._imdb import naive_bayes, networks, training
-from benchmarks._imdb.data import Texts
+from benchmarks._imdb import naive_bayes, networks
 from benchmarks._imdb.runs import Run
 from benchmarks._imdb.study import MEMBERS, Study
 

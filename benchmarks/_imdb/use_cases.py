@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks._imdb import metrics, networks, shift, summary, training
-from benchmarks._imdb.data import Texts
+from bayesian_transformer._data.texts import Texts
+from bayesian_transformer._workflow import training
+from benchmarks._imdb import metrics, networks, shift, summary
 from benchmarks._imdb.recipe import FAMILIES, Recipe
 from benchmarks._imdb.runs import Run, Scores
 from benchmarks._imdb.splits import make_splits

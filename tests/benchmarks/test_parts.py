@@ -9,8 +9,8 @@ from tests.transformer.hf.toy import hf
 
 stats = pytest.importorskip("scipy.stats")
 
-from benchmarks._imdb import metrics, report, summary, training  # noqa: E402
-from benchmarks._imdb.data import DataError, Texts  # noqa: E402
+from bayesian_transformer._data.errors import DataError  # noqa: E402
+from benchmarks._imdb import metrics, report, summary  # noqa: E402
 from benchmarks._imdb.recipe import make_recipes  # noqa: E402
 from benchmarks._imdb.shift import equal_length_controls, sample  # noqa: E402
 from benchmarks._imdb.standard import StandardClassifier  # noqa: E402
@@ -39,17 +39,6 @@ def test_figures_without_errors_are_undefined():
     assert (found["accuracy"], found["error_auroc"], found["error_correlation"]) == (1, None, None)
 
 
-def test_an_epoch_has_each_row_once():
-    ids = [torch.full((1 + row % 7,), row) for row in range(50)]
-    seen = []
-    for padded, real, labels in training.batches(Texts(ids, torch.arange(50), [""] * 50), 8):
-        real = torch.ones_like(padded).bool() if real is None else real
-        for row, kept, label in zip(padded, real, labels.tolist(), strict=True):
-            assert row[kept].equal(ids[label])
-            seen.append(label)
-    assert sorted(seen) == list(range(50)) != seen
-
-
 def test_the_baseline_is_the_bayesian_model_without_its_bias():
     config = hf.BayesianTransformerConfig(vocab_size=20, d_model=8, n_heads=2)
     bayesian = hf.BayesianTransformerForSequenceClassification(config).eval()
@@ -60,7 +49,7 @@ def test_the_baseline_is_the_bayesian_model_without_its_bias():
     standard.norm, standard.linear1 = layer.norm1, layer.linear1
     ids, real = torch.randint(20, (2, 70)), torch.arange(70) < torch.tensor([[70], [9]])
     for standard.fused in (True, False):
-        torch.testing.assert_close(standard(ids, real), bayesian(ids, real).logits)
+        torch.testing.assert_close(standard(ids, real).logits, bayesian(ids, real).logits)
 
 
 def test_shift_controls_have_the_outside_lengths():

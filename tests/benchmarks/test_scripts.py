@@ -11,12 +11,13 @@ from tests.transformer.hf.toy import FOREIGN, hf, make_rows, make_tokenizer
 
 datasets = pytest.importorskip("datasets")
 
+from bayesian_transformer._workflow import training  # noqa: E402
 from benchmarks import (  # noqa: E402
     benchmark_transformer_comparison,
     hyperparameter_sweep,
     run_multiple_benchmarks,
 )
-from benchmarks._imdb import networks, sweep, training  # noqa: E402
+from benchmarks._imdb import networks, sweep  # noqa: E402
 from benchmarks._imdb.recipe import _TUNED, make_recipes  # noqa: E402
 from benchmarks._imdb.study import LABELS  # noqa: E402
 

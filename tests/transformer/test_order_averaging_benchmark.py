@@ -4,8 +4,8 @@ import json
 import numpy as np
 import pytest
 
+from bayes_kernels._runtime.files import atomic_path, write_json
 from benchmarks import _order_statistics as stats
-from benchmarks._files import atomic_path, write_json
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):

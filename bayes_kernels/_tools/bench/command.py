@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from bayes_kernels._runtime.files import write_json
 from bayes_kernels._tools import info
 from bayes_kernels._tools.bench import SUITES, all_cases, measure, roofline, suite_names
 from bayes_kernels._tools.bench.case import Case, ParityError, Settings
@@ -152,10 +153,7 @@ def _share(found: dict[str, Any] | None) -> str:
 
 
 def _write(target: str, report: dict[str, Any]) -> None:
-    text = json.dumps(report, indent=1) + "\n"
     if target == "-":
-        sys.stdout.write(text)
-        return
-    draft = Path(f"{target}.{os.getpid()}.tmp")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(target)
+        print(json.dumps(report, indent=1))
+    else:
+        write_json(Path(target), report)

@@ -1,4 +1,4 @@
-"""The error that the scripts print without a traceback."""
+"""The error that a command prints without a traceback."""
 
 
 class DataError(ValueError):

@@ -1,4 +1,7 @@
-"""The training loop. Each epoch depends on its checkpoint alone, so a resumed run is the same."""
+"""The training loop. Each epoch depends on its checkpoint alone, so a resumed run is the same.
+
+A network is the classifier, or any module with its `forward` and `make_optimizer`.
+"""
 
 import logging
 import math
@@ -12,12 +15,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from benchmarks._files import atomic_path
-from benchmarks._imdb import networks
-from benchmarks._imdb.data import DataError, Texts
-from benchmarks._imdb.recipe import Recipe
+from bayes_kernels._private import atomic_path
+from bayesian_transformer._data.errors import DataError
+from bayesian_transformer._data.texts import Texts
+from bayesian_transformer._workflow.recipe import ClassifierRecipe
+from bayesian_transformer._workflow.scoring import device_of, in_batches
 
-log = logging.getLogger("imdb")
+log = logging.getLogger(__name__)
 Batch = tuple[Tensor, Tensor | None, Tensor]  # ids, which of them are real, labels
 
 _BATCHES_SORTED_TOGETHER = 100
@@ -37,16 +41,16 @@ def batches(texts: Texts, size: int) -> Iterator[Batch]:
         yield ids, None if real.all() else real, texts.labels[rows]
 
 
-def make_optimizer(network: Any, recipe: Recipe) -> torch.optim.Optimizer:
+def make_optimizer(network: Any, recipe: ClassifierRecipe) -> torch.optim.Optimizer:
     keys = ("lr", "embedding_lr", "embedding_eps", "permutation_lr", "bias_lr")
     return network.make_optimizer(**{key: getattr(recipe, key) for key in keys})
 
 
 def step(network: Any, optimizer: torch.optim.Optimizer, batch: Batch) -> Tensor:
-    device = networks.device_of(network)
+    device = device_of(network)
     ids, real, labels = batch
     real = None if real is None else real.to(device)
-    loss = networks.loss(network, ids.to(device), real, labels.to(device))
+    loss = network(ids.to(device), real, labels=labels.to(device)).loss
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -56,7 +60,7 @@ def step(network: Any, optimizer: torch.optim.Optimizer, batch: Batch) -> Tensor
 def train(
     network: Any,
     texts: Texts,
-    recipe: Recipe,
+    recipe: ClassifierRecipe,
     seed: int,
     *,
     title: str,
@@ -94,7 +98,7 @@ def train(
 
 
 def validate(network: Any, texts: Texts) -> dict[str, float]:
-    logits = networks.single_pass(network, texts.ids)
+    logits = in_batches(network, texts.ids, lambda *batch: network(*batch).logits)
     return {
         "validation_accuracy": (logits.argmax(1) == texts.labels).double().mean().item(),
         "validation_nll": torch.nn.functional.cross_entropy(logits, texts.labels).item(),

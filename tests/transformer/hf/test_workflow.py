@@ -1,0 +1,59 @@
+"""Training with the package alone."""
+
+import pytest
+import torch
+
+from tests.transformer.hf.toy import CUES, make_rows, make_tokenizer
+
+pytest.importorskip("tqdm")
+
+from bayesian_transformer._data.errors import DataError
+from bayesian_transformer._data.texts import Texts
+from bayesian_transformer._workflow import training
+from bayesian_transformer._workflow.recipe import (
+    ClassifierRecipe,
+    classifier_config,
+    new_classifier,
+)
+
+RECIPE = ClassifierRecipe(d_model=16, n_heads=2, epochs=2, lr=0.01)
+
+
+def trained(recipe=RECIPE, **options):
+    tokenizer, (strings, labels) = make_tokenizer(), make_rows(400)
+    ids = [torch.tensor(row) for row in tokenizer(strings).input_ids]
+    texts, validation = Texts(ids, torch.tensor(labels), strings).split(0.25)
+    torch.manual_seed(0)
+    model = new_classifier(recipe, classifier_config(recipe, tokenizer, CUES))
+    history = training.train(model, texts, recipe, 0, title="toy", validation=validation, **options)
+    return model, history
+
+
+def test_an_epoch_has_each_row_once():
+    ids = [torch.full((1 + row % 7,), row) for row in range(50)]
+    seen = []
+    for padded, real, labels in training.batches(Texts(ids, torch.arange(50), [""] * 50), 8):
+        real = torch.ones_like(padded).bool() if real is None else real
+        for row, kept, label in zip(padded, real, labels.tolist(), strict=True):
+            assert row[kept].equal(ids[label])
+            seen.append(label)
+    assert sorted(seen) == list(range(50)) != seen
+
+
+def test_it_learns_and_an_interrupted_run_ends_with_the_same_weights(tmp_path, monkeypatch):
+    whole, history = trained()
+    assert len(history) == 2 and history[-1]["validation_accuracy"] > 0.7
+    steps, step = iter(range(13)), training.step  # an epoch has 10
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(training, "step", lambda *args: (next(steps), step(*args))[1])
+        trained(checkpoint=tmp_path / "checkpoint.pt")
+    resumed, _ = trained(checkpoint=tmp_path / "checkpoint.pt")
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
+def test_a_diverging_run_and_a_damaged_checkpoint_are_named(tmp_path):
+    with pytest.raises(DataError, match="the loss is nan; lower the recipe's rates"):
+        trained(RECIPE.with_changes({"lr": 1e30}))
+    (tmp_path / "checkpoint.pt").write_text("cut")
+    with pytest.raises(DataError, match=r"cannot resume from .*checkpoint\.pt"):
+        trained(checkpoint=tmp_path / "checkpoint.pt")
