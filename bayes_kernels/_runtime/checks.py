@@ -1,7 +1,7 @@
 """Refusals that several ops share. Each names the argument, what it is, and what is expected."""
 
 from collections.abc import Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+REAL = (float, Real)  # the first is many times faster to test for
 MAX_SIDE = 2**30  # kernels hold the indices of tokens, rows and columns in 32 bits
 MAX_COUNT = 2**31 - 1  # matrices, samples and passes are numbered by words of the random counter
 
@@ -43,7 +44,7 @@ def bad_shape(name: str, x: Tensor, expected: object) -> ValueError:
 
 
 def check_count(name: str, value: int, lowest: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
+    if isinstance(value, bool) or not isinstance(value, (int, Integral, torch.SymInt)):
         raise TypeError(f"{name} is {value!r}; expected an integer")
     if not lowest <= value <= MAX_COUNT:
         raise ValueError(f"{name} is {value!r}; expected an integer from {lowest} to 2**31 - 1")

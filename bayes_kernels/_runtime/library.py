@@ -46,7 +46,11 @@ def define_op(
     torch.library.register_vmap(qualified, vmap or _looped(op, fake))
 
     def forward(*args: Any) -> Any:
-        return op(*args)
+        if torch._C._are_functorch_transforms_active():
+            return op(*args)
+        # Gradients are off here, so the op's own autograd step, in Python, would only take time.
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args)
 
     # Function.apply looks the signature up on every call, which is slow unless it is stored.
     forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
@@ -62,9 +66,9 @@ def define_op(
     def call(*args: Any) -> Any:
         if name.endswith("_backward") and in_forward_mode():  # the op would drop the tangents
             refuse(None)
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling():
             return op(*args)
-        return function.apply(*args)
+        return function.apply(*args) if torch.is_grad_enabled() else forward(*args)
 
     return call
 

@@ -1,7 +1,6 @@
 """Refuses bad arguments before any backend sees them."""
 
 import math
-from numbers import Real
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from bayes_kernels._runtime.checks import (
     FLOATS,
     INTEGERS,
     MAX_SIDE,
+    REAL,
     bad_shape,
     check_devices,
     check_dtype,
@@ -93,9 +93,9 @@ def _check_relaxed(
 
 
 def check_options(dropout_p: float, scale: float | None, reduce: str) -> None:
-    if not isinstance(dropout_p, Real) or not 0 <= float(dropout_p) <= 1:
+    if not isinstance(dropout_p, REAL) or not 0 <= float(dropout_p) <= 1:
         raise ValueError(f"dropout_p is {dropout_p!r}; expected a number from 0 to 1")
-    if scale is not None and not (isinstance(scale, Real) and abs(float(scale)) < math.inf):
+    if scale is not None and not (isinstance(scale, REAL) and abs(float(scale)) < math.inf):
         raise ValueError(f"scale is {scale!r}; expected a finite number or None")
     if reduce not in ("mean", "mean_var", "none"):
         raise ValueError(f"reduce is {reduce!r}; expected 'mean', 'mean_var' or 'none'")

@@ -1,13 +1,19 @@
 """Refuses what the kernels must not see."""
 
 import math
-from numbers import Real
 from typing import Any
 
 import torch
 
 from bayes_kernels._ops.linear.problem import Problem
-from bayes_kernels._runtime.checks import FLOATS, bad_shape, check_devices, check_dtype, check_key
+from bayes_kernels._runtime.checks import (
+    FLOATS,
+    REAL,
+    bad_shape,
+    check_devices,
+    check_dtype,
+    check_key,
+)
 
 
 def checked(p: Problem, mixed: bool) -> Problem:
@@ -45,7 +51,7 @@ def _check_like_input(p: Any, name: str, shape: tuple[int, ...], mixed: bool) ->
 def check_options(p: Problem) -> None:
     for name, highest in (("input_dropout_p", 1), ("dropout_p", 1), ("eps", math.inf)):
         value = getattr(p, name)
-        if not isinstance(value, Real):
+        if not isinstance(value, REAL):
             raise TypeError(f"{name} is {value!r}; expected a number")
         if not 0 <= float(value) <= highest:
             raise ValueError(f"{name} is {value}; expected a number from 0 to {highest}")

@@ -1,7 +1,6 @@
 """Refuses bad arguments before any backend sees them."""
 
 import math
-from numbers import Real
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from bayes_kernels._runtime.checks import (
     INTEGERS,
     MAX_COUNT,
     MAX_SIDE,
+    REAL,
     bad_shape,
     check_count,
     check_devices,
@@ -54,12 +54,12 @@ def check_options(n_samples: int, tau: float, n_iters: int, noise_scale: float) 
     check_count("n_samples", n_samples, lowest=0)
     check_count("n_iters", n_iters, lowest=1)
     _check_tau(tau)
-    if not isinstance(noise_scale, Real) or not 0 <= float(noise_scale) < math.inf:
+    if not isinstance(noise_scale, REAL) or not 0 <= float(noise_scale) < math.inf:
         raise ValueError(f"noise_scale is {noise_scale!r}; expected a finite number, 0 or more")
 
 
 def _check_tau(tau: float) -> None:
-    if not isinstance(tau, Real) or not 0 < float(tau) < math.inf:
+    if not isinstance(tau, REAL) or not 0 < float(tau) < math.inf:
         raise ValueError(f"tau is {tau!r}; expected a finite number above 0")
 
 

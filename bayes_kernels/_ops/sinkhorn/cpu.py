@@ -30,9 +30,11 @@ def saved_layout(p: Problem) -> Layout:
     """
     count, n, _ = p.scores.shape
     smallest = max(8 * p.n_iters, _LARGEST_ACROSS_BATCH + 1)
-    kept = 0 if p.hard else torch.sym_min(1, n // smallest)
-    size = kept * p.n_samples * count * 2 * p.n_iters * n
-    return Layout((torch.sym_max(size, _NOTHING),), torch.float32)
+    size = p.n_samples * count * 2 * p.n_iters * n
+    # The symbolic functions would take a tenth of a small call's time.
+    lower, higher = (min, max) if isinstance(size, int) else (torch.sym_min, torch.sym_max)
+    kept = 0 if p.hard else lower(1, n // smallest)
+    return Layout((higher(kept * size, _NOTHING),), torch.float32)
 
 
 def forward(p: Problem, out: Tensor, saved: Tensor) -> None:
