@@ -9,7 +9,7 @@ COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet $(INSTALL_FLAGS)
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0$$')
 
-.PHONY: bench imdb test lint sanitize
+.PHONY: bench imdb test test-all lint sanitize
 
 bench: .venv/.base
 	$(BIN)/python -m bayes_kernels build $(if $(HAS_GPU),|| true)
@@ -19,10 +19,11 @@ imdb: .venv/.imdb
 	$(BIN)/python benchmarks/benchmark_transformer_comparison.py \
 		$(if $(HAS_GPU),--device cuda) $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-test: .venv/.dev
+test: SELECTION := -m "not slow" --cov
+test test-all: .venv/.dev
 	-$(BIN)/python -m bayes_kernels build
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -p no:benchmark --cov \
-		--numprocesses $(JOBS) --maxprocesses 4 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -p no:benchmark \
+		--numprocesses $(JOBS) --maxprocesses 4 --dist worksteal $(SELECTION) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -31,7 +32,7 @@ lint: .venv/.dev
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 
 # The wide baseline has AVX-512's tile shapes, so that they are tested on any CPU.
-# The CUDA source has its sanitizer run in `make test`, beside its planted bugs.
+# The CUDA source has its sanitizer run in `make test-all`, beside its planted bugs.
 sanitize:
 	cmake -S . -B build/sanitize -DBK_SANITIZE=ON -DBK_WIDE_BASELINE=ON -DBK_CUDA=OFF
 	cmake --build build/sanitize --parallel 2

@@ -2,13 +2,18 @@
 
 import dataclasses
 import os
+import platform
 
 import pytest
 import torch
 
 from bayes_kernels._runtime import backends
 
-ISAS = ("avx512", "avx2", "neon", "baseline")
+ARM = platform.machine() in ("aarch64", "arm64")
+ISAS = ("neon", "baseline") if ARM else ("avx512", "avx2", "baseline")
+# The one that this CPU runs by default. The others are tested in the slow tier.
+_WIDEST = torch.backends.cpu.get_cpu_capability().lower()
+USUAL_ISA = "neon" if ARM else _WIDEST if _WIDEST in ISAS else "baseline"
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -20,6 +25,11 @@ class Target:
 
     def __str__(self):
         return f"{self.backend}-{self.isa or self.device}"
+
+    def marks(self):
+        if self.device == "cuda":
+            return [pytest.mark.gpu]
+        return [] if self.isa in (None, USUAL_ISA) else [pytest.mark.slow]
 
 
 def targets(op, *, every_isa=True, reference=True):
@@ -33,10 +43,7 @@ def targets(op, *, every_isa=True, reference=True):
             found.append(Target(backend, "cuda"))
         if backend == "triton" and INTERPRETED:
             found.append(Target("triton"))
-    return [
-        pytest.param((op, t), id=str(t), marks=[pytest.mark.gpu] if t.device == "cuda" else [])
-        for t in found
-    ]
+    return [pytest.param((op, t), id=str(t), marks=t.marks()) for t in found]
 
 
 def opcheck(op, backend, *arguments):

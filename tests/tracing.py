@@ -11,15 +11,7 @@ import sys
 from bayes_kernels._runtime import backends
 from tests.processes import ROOT
 
-_UNTRACED = re.compile(
-    r"tests/(benchmarks/|examples/|test_docs)|_example\.py|_benchmark\.py"
-    r"|::test_(opcheck|compiles?_)|\[.*cpu-baseline"
-)
-# Triton's interpreter is all Python. These few cases reach the kernels' branches.
-_TRACED_IN_THE_INTERPRETER = re.compile(
-    r"test_short_sequences.*(holes|left|float_pairs)|test_strays.*dropout|test_only_a_tile"
-    r"|test_half_precision.*torch\.float16|test_sizes_ignore|test_hard_samples"
-)
+_UNTRACED = re.compile(r"tests/(benchmarks/|examples/|test_docs)|::test_(opcheck|compiles?_)")
 
 
 def _measurement():
@@ -32,16 +24,10 @@ def child_variables():
     return {"COVERAGE_PROCESS_START": str(ROOT / "pyproject.toml")} if _measurement() else {}
 
 
-def _is_needed(test):
-    if "/interpreted_" in test:
-        return _TRACED_IN_THE_INTERPRETER.search(test)
-    return not _UNTRACED.search(test)
-
-
 @contextlib.contextmanager
 def paused_unless_needed(test):
     measurement = _measurement()
-    if measurement is None or _is_needed(test):
+    if measurement is None or not _UNTRACED.search(test):
         yield
         return
     # These are imported on first use, and their top-level lines run only then.

@@ -21,6 +21,8 @@ from benchmarks._imdb import networks, sweep  # noqa: E402
 from benchmarks._imdb.recipe import _TUNED, make_recipes  # noqa: E402
 from benchmarks._imdb.study import LABELS  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 
 def read_json(path):
     return json.loads(path.read_text())

@@ -3,6 +3,7 @@ import pytest
 from examples import hidden_order, swap_layer
 
 
+@pytest.mark.slow
 def test_the_task_loss_alone_finds_a_hidden_order(tmp_path):
     learned, frozen = (hidden_order.run(0, n=16, steps=300, frozen=x) for x in (False, True))
     assert learned.accuracy > 0.85
@@ -21,6 +22,7 @@ def test_swapping_keeps_the_outputs_and_then_learns_a_spread():
     assert spread.min() > 1e-5
 
 
+@pytest.mark.slow
 def test_digits_are_learned_and_doubt_marks_the_errors():
     pytest.importorskip("sklearn")
     from examples import digits

@@ -15,4 +15,4 @@ export PYTHONPATH="$target${PYTHONPATH:+:$PYTHONPATH}"
 "$python" -c "import triton; assert triton.__version__ == '3.6.0', triton.__version__"
 # The planted bugs and the count of compilations test our own code, so one release is enough.
 export PYTEST_ADDOPTS="-k 'not planted and not varying_lengths'"
-exec "$python" -m pytest tests/gpu_checks/test_triton.py "$@"
+exec "$python" -m pytest tests/gpu_checks/test_triton.py -m slow "$@"

@@ -21,6 +21,8 @@ BASELINES = [
     REFERENCES | {"scaling vectors"},
 ]
 
+pytestmark = pytest.mark.slow
+
 
 def test_only_a_gpu_has_cases():
     assert not all_cases(Settings("cpu"), ["gpu"]) and not all_cases(Settings("cuda", n=8), ["gpu"])

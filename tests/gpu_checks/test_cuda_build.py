@@ -66,6 +66,7 @@ def test_without_nvcc_matchings_go_to_the_cpu_kernel_and_back(no_nvcc, monkeypat
     assert columns.is_cuda and calls == [("cpu", True, False, "cpu")]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.version.cuda is not None, reason="the GPU tests make the real build")
 def test_the_library_builds_loads_and_reports_a_failed_launch(monkeypatch, tmp_path):
     """The real build, but that torch's two CUDA libraries, which it never calls, are empty."""

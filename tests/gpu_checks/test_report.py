@@ -2,9 +2,12 @@
 
 import json
 
+import pytest
+
 from benchmarks import gpu_report
 
 
+@pytest.mark.slow
 def test_a_rehearsal_reports_every_step(tmp_path):
     output = tmp_path / "report.json"
     flags = ["--device=cpu", "--jobs=2", "-k", "test_reductions and cpu-baseline"]

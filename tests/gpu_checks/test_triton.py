@@ -1,4 +1,4 @@
-"""Runs each file of Triton checks in a process of its own.
+"""Runs the Triton checks in processes of their own.
 
 Triton chooses between interpreting and compiling when it is imported. `interpreted_*.py` run in
 the interpreter, made strict by interpreter.py; `compiled_*.py` compile under driver.py.
@@ -16,21 +16,36 @@ from tests import tracing
 
 HERE = Path(__file__).parent
 FILES = sorted(path.name for kind in ("interpreted", "compiled") for path in HERE.glob(f"{kind}_*"))
+# A few cases that reach the kernels' branches.
+QUICK = (
+    "(short_sequences and (holes or float_pairs)) or (strays_are and dropout) or only_a_tile "
+    "or (half_precision and bfloat16) or sizes_ignore or hard_samples "
+    "or (equal_the_reference and learned-training)"
+)
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_in_a_fresh_process(name):
+def run(kind, *arguments):
     if importlib.util.find_spec("triton") is None and not os.environ.get("CI"):
         pytest.skip("Triton is not installed")
-    interpreted = name.startswith("interpreted")
+    interpreted = kind == "interpreted"
     plugin = ["-p", "tests.gpu_checks.interpreter"] if interpreted else []
     # Only the interpreter runs a kernel's lines.
     traced = tracing.child_variables() if interpreted else {}
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", *plugin, HERE / name],
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", *plugin, *arguments],
         cwd=HERE.parents[1],
         env=os.environ | traced | {"TRITON_INTERPRET": str(int(interpreted))},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_few_cases():
+    run("interpreted", "-k", QUICK, *sorted(HERE.glob("interpreted_*.py")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FILES)
+def test_every_case(name):
+    run(name.partition("_")[0], HERE / name)

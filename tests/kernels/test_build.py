@@ -62,6 +62,7 @@ def load_afresh():
     return build._load_once.__wrapped__(TINY)
 
 
+@pytest.mark.slow
 def test_after_a_killed_build_one_of_four_processes_builds(sources, tmp_path):
     started, compiler = tmp_path / "started", tmp_path / "stuck-c++"
     compiler.write_text(
@@ -84,6 +85,7 @@ def test_after_a_killed_build_one_of_four_processes_builds(sources, tmp_path):
     assert not list(build.cache_folder().glob("*.build-*"))
 
 
+@pytest.mark.slow
 def test_builds_without_ninja_on_the_path_and_with_spaces_in_torchs(sources, tmp_path, monkeypatch):
     pytest.importorskip("ninja")
     spaced = tmp_path / "site packages"
@@ -111,6 +113,7 @@ def test_the_cache_follows_the_source_and_torch_and_needs_no_compiler(sources, m
     assert "'no-such-compiler' was not found" in load_afresh()
 
 
+@pytest.mark.slow
 def test_a_compile_error_is_quoted(sources):
     (sources / "tiny/unit.cpp").write_text("#error planted")
     assert re.search(r"unit\.cpp:1.*planted", load_afresh())

@@ -30,7 +30,7 @@ def test_build_fails_with_the_reason(tmp_path):
     assert "missing: the C++ compiler 'no-such-compiler' was not found" in output
 
 
-def test_bench_writes_a_table_and_json(capsys, tmp_path):
+def test_bench_writes_a_table_and_json(capsys, tmp_path, quick_timings):
     file = tmp_path / "results.json"
     assert main([*SMALL, "--suite", "attention", "layer", "--json", str(file)]) == 0
     report, output = json.loads(file.read_text()), capsys.readouterr().out
@@ -42,7 +42,7 @@ def test_bench_writes_a_table_and_json(capsys, tmp_path):
         assert [row["our_time_ratio"] == 1 for row in case["timings"][:2]] == [True, False]
 
 
-def test_bench_reports_each_share_of_the_roofline(capsys):
+def test_bench_reports_each_share_of_the_roofline(capsys, quick_timings):
     assert main([*SMALL, "--suite", "large", "--json"]) == 0
     output = capsys.readouterr()
     report = json.loads(output.out)
@@ -84,6 +84,7 @@ def test_a_quick_probe_does_not_make_a_slow_case_repeat(monkeypatch):
     assert measure.interleaved({"slow": lambda: 9}, "cpu", 0, fewest_rounds=7) == {"slow": [9] * 7}
 
 
+@pytest.mark.slow
 def test_attention_scaling_writes_its_points_and_its_plot(tmp_path):
     pytest.importorskip("matplotlib")
     sizes = ["--lengths", "24", "12", "--passes", "2", "--n", "16"]

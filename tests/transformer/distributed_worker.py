@@ -1,6 +1,7 @@
 """Runs under torchrun, for test_distributed.py."""
 
 import importlib.util
+import os
 
 import torch
 import torch.distributed as dist
@@ -85,4 +86,5 @@ if __name__ == "__main__":
         if importlib.util.find_spec("transformers"):
             check_classifier(engine)
         print(f"{engine} passed on rank {dist.get_rank()}", flush=True)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # A thread of gloo can abort an interpreter that is shutting down.

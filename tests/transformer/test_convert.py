@@ -222,6 +222,7 @@ for folder in folders:
 """
 
 
+@pytest.mark.slow
 def test_reloads_in_a_new_process(tmp_path, batch):
     models = {
         tmp_path / "bert": biased(k_permutations=3, permutation_spread=float("inf")),
@@ -328,6 +329,7 @@ def test_refusals(action, message):
         action()
 
 
+@pytest.mark.slow
 def test_a_real_checkpoint(tmp_path):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     source = hub.from_pretrained(Auto, name)

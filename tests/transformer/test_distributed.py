@@ -8,6 +8,7 @@ import torch
 from tests import processes
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="torch has no distributed package")
 def test_ddp_and_fsdp_under_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as free:

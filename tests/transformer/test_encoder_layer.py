@@ -163,6 +163,7 @@ def test_a_pytorch_checkpoint_loads():
     assert torch.equal(layer.self_attn.in_proj.weight, source.self_attn.in_proj_weight)
 
 
+@pytest.mark.slow
 def test_compiles_whole():
     torch.compiler.reset()
     layer = BayesianEncoderLayer(32, 4, 48, batch_first=True).eval()

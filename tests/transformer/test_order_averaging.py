@@ -74,6 +74,7 @@ def assert_scored_as_alone(result, model, tokenizer, task, start=()):
     torch.testing.assert_close(result.per_order.double().log(), expected.log(), rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -91,6 +92,7 @@ def test_scores_equal_those_of_each_whole_prompt(model, exact, tokenizer, change
     assert_scored_as_alone(average_over_orders(model, tokenizer, **task), exact, tokenizer, task)
 
 
+@pytest.mark.slow
 def test_prompts_of_unequal_length(model, exact, tokenizer):
     task = {"items": ["Kubernetes", "dreadful", "a"], "query": "is", "separator": " "}
     task["candidates"] = [" good", " not bad"]

@@ -45,6 +45,7 @@ def test_a_zero_bias_is_plain_attention(target):
     assert var.max() < 1e-12
 
 
+@pytest.mark.slow
 @every_backend
 def test_compile_at_two_lengths(target):
     def attend(q, k, v, positions, bias):
@@ -66,6 +67,7 @@ def test_compile_at_two_lengths(target):
         torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 def test_inductor_keeps_the_strides_that_the_kernel_writes():
     def attend(packed, positions, bias):
         query, key, value = packed.mul(2).permute(2, 0, 3, 1, 4)
@@ -115,6 +117,7 @@ def test_torch_func(target):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.grad], ids=["jacfwd", "grad"])
 def test_torch_func_inside_compile(transform):
     *tensors, bias = arguments(Case(n=4, d=2, k=1, radius=1))

@@ -122,6 +122,7 @@ def test_no_samples(target):
     assert out.shape == (0, 3, 3) and not grad.any()
 
 
+@pytest.mark.slow
 @each_backend
 def test_compile_at_two_sizes_and_temperatures(target):
     torch.compiler.reset()
@@ -135,6 +136,7 @@ def test_compile_at_two_sizes_and_temperatures(target):
         torch.testing.assert_close(*(value_and_gradient(f, scores, grad_out) for f in calls))
 
 
+@pytest.mark.slow
 @each_backend
 def test_export(target):
     model = AllThree(target.backend)

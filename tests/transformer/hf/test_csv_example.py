@@ -9,6 +9,8 @@ from examples import csv_to_predictions as example
 ROWS = [('café, "fine"; ok', "good"), ("two\nlines", "bad")] * 10
 CLEAN = "text,label\n" + '"café, ""fine""; ok",good\n"two\nlines",bad\n' * 10
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("pad_token", ["[PAD]", None])
 def test_from_a_file_to_flagged_predictions(tmp_path, capsys, pad_token):

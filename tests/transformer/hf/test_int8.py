@@ -12,6 +12,8 @@ from benchmarks import int8_inference  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantiz.*deprecated")
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def arguments(trained, tmp_path, monkeypatch):

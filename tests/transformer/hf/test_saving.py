@@ -31,6 +31,7 @@ def test_construction_keeps_the_layers_own_start():
     assert model.get_input_embeddings().weight.std().item() == pytest.approx(0.03, rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_the_same(trained, tmp_path):
     ids = random_ids(8, 21)
     trained.save_pretrained(tmp_path / "model")
