@@ -13,22 +13,24 @@ def draw_key(device: torch.device, generator: torch.Generator | None = None) -> 
     return torch.randint(_WORD + 1, (2,), device=device, generator=generator)
 
 
-def _multiply(word: Tensor, factor: int) -> tuple[Tensor, Tensor]:
-    """The high and low words of the product, in two halves because int64 would overflow."""
-    low = word * (factor & 0xFFFF)
-    high = word * (factor >> 16) + (low >> 16)
-    return high >> 16, ((high & 0xFFFF) << 16) | (low & 0xFFFF)
-
-
 def philox(key: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor) -> Tensor:
-    """Four random words (..., 4) for each counter. Words are held as int64, and broadcast."""
-    k0, k1 = key[0], key[1]
-    for _ in range(10):
-        high0, low0 = _multiply(c0, 0xD2511F53)
-        high2, low2 = _multiply(c2, 0xCD9E8D57)
-        c0, c1, c2, c3 = high2 ^ c1 ^ k0, low2, high0 ^ c3 ^ k1, low0
-        k0, k1 = (k0 + 0x9E3779B9) & _WORD, (k1 + 0xBB67AE85) & _WORD
-    return torch.stack(torch.broadcast_tensors(c0, c1, c2, c3), dim=-1)
+    """Four random words (..., 4) for each counter. Words are held as int64, and broadcast.
+
+    A round's two halves share their calls, along a leading axis: on a GPU each call is a launch.
+    """
+    c0, c1, c2, c3 = torch.broadcast_tensors(c0, c1, c2, c3)
+    even, odd = torch.stack([c0, c2]), torch.stack([c1, c3])
+    pair = (2, *[1] * c0.dim())
+    first = (torch.arange(2, device=key.device) == 0).view(pair)
+    # Each factor is taken less 2^32, so that no product overflows. The high word gets that back.
+    factors = torch.where(first, 0xCD9E8D57 - 2**32, 0xD2511F53 - 2**32)
+    rounds = torch.arange(10, device=key.device).view(10, *[1] * len(pair))
+    for round_key in key.view(pair) + rounds * torch.where(first, 0x9E3779B9, 0xBB67AE85):
+        swapped = even.flip(0)
+        product = swapped * factors
+        even, odd = (((product >> 32) + swapped) ^ odd ^ round_key) & _WORD, product
+    odd = odd & _WORD
+    return torch.stack([even[0], odd[0], even[1], odd[1]], dim=-1)
 
 
 def dropout_threshold(p: float) -> int:

@@ -150,6 +150,8 @@ def test_predict_calibrates_and_decomposes(head, batch):
     result, probs = model.predict(**batch), (logits / 2).softmax(-1)
     total, each = (torch.special.entr(p).sum(-1) for p in (probs.mean(1), probs))
     expected = {"total": total, "aleatoric": each.mean(1), "epistemic": total - each.mean(1)}
+    if head != CLASSIFIER:
+        expected = {name: x * batch["attention_mask"] for name, x in expected.items()}
     torch.testing.assert_close(result["uncertainty"], expected)
     torch.testing.assert_close(result["probs"], probs.mean(1))
     torch.testing.assert_close(result["logits"], logits.mean(1))

@@ -90,7 +90,7 @@ def permuted_attention(
         draw_key(query.device) if dropout_p > 0 else None,
         float(dropout_p),
         bool(is_causal),
-        head_size**-0.5 if scale is None else float(scale),
+        float(head_size**-0.5 if scale is None else scale),
         reduce,
     )
     if relaxed is not None and not torch.is_grad_enabled():

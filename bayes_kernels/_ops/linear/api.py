@@ -28,7 +28,7 @@ def fused_linear(
 
     Args:
         input, weight, bias: (..., in), (out, in) and (out,), as in `torch.nn.functional.linear`.
-        input_dropout_p, dropout_p: dropout before and after the linear map. No mask is stored.
+        input_dropout_p, dropout_p: dropout before and after the linear map.
         relu: cannot be combined with `residual` or `norm_weight`.
         residual: (..., out).
         norm_weight, norm_bias, eps: as in `layer_norm`, which runs only if it has a weight.

@@ -19,7 +19,7 @@ class DenseOp(Op[P]):
         raise NotImplementedError
 
     def obstacle(self, p: P) -> str | None:
-        return None if all(map(_is_ordinary, p[:3])) else "a tensor subclass"
+        return None if all(map(_is_ordinary, p[1:3])) else "a tensor subclass"
 
     def suits_kernels(self, p: P) -> bool:
         return not _is_narrow(p[0])

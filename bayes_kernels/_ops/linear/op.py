@@ -14,6 +14,7 @@ What they fill in is contiguous, with zeros outside `mask`.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bayes_kernels._ops.linear import BACKENDS, checks, pytorch, reference
@@ -39,7 +40,10 @@ class Linear(DenseOp[Problem]):
         return checks.checked(p, mixed)
 
     def suits_kernels(self, p: Problem) -> bool:
-        return super().suits_kernels(p) and p.weight.numel() <= LARGEST_FUSED_WEIGHT
+        # An exported program chooses as it runs. A branch makes a traced size a plain bool.
+        if not torch.compiler.is_exporting() and p.weight.numel() > LARGEST_FUSED_WEIGHT:
+            return False
+        return super().suits_kernels(p)
 
     def in_pytorch(self, p: Problem, chosen: str, named: str | None) -> Tensors:
         return (reference.run(p) if chosen == "reference" else pytorch.run(p),)

@@ -36,7 +36,7 @@ def checked(p: Problem) -> Problem:
     if p.sizes is None:
         return p
     check_dtype("sizes", p.sizes, INTEGERS)
-    if p.sizes.numel() != len(p.scores) or p.hard:
+    if p.sizes.numel() != p.scores.shape[0] or p.hard:
         raise bad_shape("sizes", p.sizes, "one for each matrix, and soft samples")
     return p._replace(sizes=p.sizes.long())
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
@@ -51,10 +52,9 @@ class Stage(NamedTuple):
         """As on PyTorch's own fast path, not if a module was replaced, wrapped or hooked."""
         if type(self.linear) is not nn.Linear or not self.is_token_wise():
             return False
-        if self.norm is None:
-            return True
-        weight = self.norm.weight
-        return weight is not None and weight.dtype == self.linear.weight.dtype
+        weight = self.linear.weight
+        scale = weight if self.norm is None else self.norm.weight
+        return weight.layout == torch.strided and scale is not None and scale.dtype == weight.dtype
 
     def _fused(self, x: Tensor, real: Tensor | None, residual: Tensor | None) -> Tensor:
         norm = self.norm

@@ -74,6 +74,14 @@ def test_compiles_at_two_lengths():
         torch.testing.assert_close(results(compiled, leaves, **options), expected, atol=0, rtol=0)
 
 
+def test_compiles_with_a_weight_of_any_size():
+    torch.compiler.reset()
+    compiled = torch.compile(fused_linear, fullgraph=True, dynamic=True, backend="aot_eager")
+    for size in (20, 600):
+        x, weight = torch.randn(3, size), torch.randn(size, size)
+        torch.testing.assert_close(compiled(x, weight), fused_linear(x, weight))
+
+
 def test_a_graph_traced_without_gradients_refuses_them():
     leaves, _ = make("norm")
     x, weight, norm_weight = leaves.values()

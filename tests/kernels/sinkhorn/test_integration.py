@@ -253,3 +253,18 @@ def test_a_learned_tau_gets_its_gradient_or_is_refused_by_name():
     assert torch.autograd.grad(sinkhorn(scores, tau=tau)[0, 0], tau)[0] != 0
     with pytest.raises(ValueError, match="a tau that requires a gradient"):
         sinkhorn(scores, tau=tau, backend="cpu")
+
+
+def test_export_with_sizes_and_any_number_of_matrices():
+    class Ragged(torch.nn.Module):
+        def forward(self, scores, sizes):
+            return sinkhorn(scores, sizes=sizes)
+
+    count, scores, sizes = (
+        {0: torch.export.Dim("count", max=99)},
+        torch.randn(4, 5, 5),
+        torch.arange(4),
+    )
+    example = (scores[:3].clone(), sizes[:3].clone())
+    program = torch.export.export(Ragged(), example, dynamic_shapes=(count, count))
+    torch.testing.assert_close(program.module()(scores, sizes), sinkhorn(scores, sizes=sizes))

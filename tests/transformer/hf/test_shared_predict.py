@@ -1,5 +1,7 @@
 """One `predict`, `calibrate` and `fit_review_threshold`, for both kinds of model."""
 
+import copy
+
 import pytest
 import torch
 
@@ -109,11 +111,29 @@ def test_a_tagger_fits_only_on_labelled_real_tokens():
         model.calibrate([[3], [4, 5]], labels=[[0], [1]])
 
 
-def test_new_tokens_are_unfamiliar(model, tmp_path):
+@pytest.mark.parametrize("through_base", [False, True])
+def test_new_tokens_are_unfamiliar_and_the_model_still_loads(model, through_base, tmp_path):
     model.fit_unfamiliarity([[1, 2, 3]])
-    model.resize_token_embeddings(50, mean_resizing=False)
+    twin = copy.deepcopy(model)
+    for one in (model, twin):
+        (one.base_model if through_base else one).resize_token_embeddings(50, mean_resizing=False)
     model.save_pretrained(tmp_path)
-    assert type(model).from_pretrained(tmp_path).predict([[49]])["unfamiliarity"] == 1
+    twin.load_state_dict(model.state_dict())
+    for one in (model, twin, type(model).from_pretrained(tmp_path)):
+        assert one.predict([[49], [2]])["unfamiliarity"].tolist() == pytest.approx([1, 0.5**0.5])
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot guarantee")
+def test_a_threshold_applies_only_to_its_own_branch_layers(model, tmp_path):
+    texts = make_texts(20)
+    labels = labels_from(model, texts, 1.0)
+    model.fit_review_threshold(texts, labels=labels, max_error_rate=0.5, branch_layers=2)
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert ["needs_review" in loaded.predict(texts, branch_layers=x) for x in (1, 2)] == [
+        False,
+        True,
+    ]
 
 
 def test_a_converted_model_takes_every_input_of_forward():
@@ -129,6 +149,8 @@ def test_a_converted_model_takes_every_input_of_forward():
             "attention_mask": torch.arange(7) < ids[:, :1] % 6 + 1,
         },
         {"input_ids": ids, "attention_mask": torch.rand(3, 1, 7, 7) < 0.8, "return_dict": False},
+        {"input_ids": ids, "attention_mask": torch.rand(3, 7, 7) < 0.8},
+        {"input_ids": ids, "token_type_ids": ids[:1] % 2, "position_ids": torch.arange(7).flip(0)},
     ):
         found = model.predict(**inputs, batch_tokens=14)["pass_logits"]
         torch.testing.assert_close(found, model.passes(**inputs)["logits"])

@@ -64,8 +64,8 @@ def _padding_mask(
     """Reads a (B, n) mask once for all the layers. Padding then takes no slot, and no work."""
     if mask_function is not bidirectional_mask_function:
         return sdpa_mask(mask_function=mask_function, attention_mask=attention_mask, **options)
-    if attention_mask is None:
-        return None
+    if attention_mask is None or attention_mask.dim() != 2:
+        return attention_mask
     return Masks.of_padding(
         real_tokens(attention_mask, options["batch_size"], options["kv_length"])
     )

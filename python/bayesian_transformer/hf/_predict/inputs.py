@@ -47,8 +47,9 @@ class Inputs:
         for ids in self._rows.get("input_ids", ()):
             check_ids(ids, vocab_size, dims=1)
         self.lengths = [len(row) for row in self._rows[self._main]]  # as given, with any padding
-        if len(self._rows.get("position_ids", ())) == 1:
-            self._rows["position_ids"] *= len(self)
+        for name in ("position_ids", "token_type_ids"):  # as `forward` broadcasts them
+            if len(self._rows.get(name, ())) == 1:
+                self._rows[name] *= len(self)
         for name, rows in self._rows.items():
             check_rows(name, rows, self.lengths)
         if masks := self._rows.get("attention_mask"):
@@ -109,6 +110,7 @@ class Inputs:
 
 def _rows(name: str, rows: Any) -> list[Tensor]:
     if isinstance(rows, Tensor):
+        rows = rows[None] if name == "position_ids" and rows.dim() == 1 else rows
         return list(rows if name == "inputs_embeds" else rows.cpu())
     return [read_row(name, row) for row in rows]
 

@@ -60,12 +60,16 @@ class Predictor(nn.Module):
     token_counts: TokenCounts
     _labels_tokens = False  # whether each token gets a class, and not each text
 
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.register_state_dict_post_hook(_count_the_whole_vocabulary)
+
     def _score_batch(self, batch: dict[str, Any], branch_layers: int) -> dict[str, Tensor]:
         """`logits` (B, ..., C), `pass_logits` (B, k, ..., C) and `layer_uncertainty` (B,)."""
         raise NotImplementedError
 
     def _read(self, **inputs: Any) -> Inputs:
-        return Inputs(inputs, self.config.vocab_size)
+        return Inputs(inputs, self._vocab_size())
 
     @property
     def review_threshold(self) -> ReviewThreshold | None:
@@ -94,7 +98,7 @@ class Predictor(nn.Module):
             logits, pass_logits: before calibration; one set, (N, C), and the passes', (N, k, C).
             layer_uncertainty: the last layer's own score.
             unfamiliarity: only after `fit_unfamiliarity`.
-            needs_review: only after `fit_review_threshold`.
+            needs_review: only after `fit_review_threshold`, with the same `branch_layers`.
         """
         masks = {"attention_mask": attention_mask, "token_type_ids": token_type_ids}
         texts = self._read(input_ids=input_ids, **masks, **inputs)
@@ -102,10 +106,11 @@ class Predictor(nn.Module):
         out |= self._calibrated(out["pass_logits"])
         if self.token_counts.tokens.any():
             out["unfamiliarity"] = self.token_counts(texts.ids())
-        if (threshold := self.review_threshold) is not None:
-            out["needs_review"] = threshold.needs_review(out["uncertainty"]["total"])
-            if self._labels_tokens:
-                out["needs_review"] &= texts.real().to(self.device)
+        real = texts.real().to(self.device) if self._labels_tokens else True
+        out["uncertainty"] = {name: x * real for name, x in out["uncertainty"].items()}
+        threshold = self.review_threshold
+        if threshold and branch_layers == getattr(self.config, "review_branch_layers", 1):
+            out["needs_review"] = threshold.needs_review(out["uncertainty"]["total"]) & real
         return out
 
     def calibrate(self, input_ids: Rows | None = None, *, labels: Rows, **inputs: Any) -> float:
@@ -142,6 +147,7 @@ class Predictor(nn.Module):
             out["uncertainty"]["total"], errors, max_error_rate, confidence=confidence
         )
         self.review.write(chosen)
+        self.config.review_branch_layers = int(inputs.get("branch_layers", 1))
         return chosen
 
     def fit_unfamiliarity(
@@ -154,11 +160,11 @@ class Predictor(nn.Module):
         texts = self._read(input_ids=input_ids, attention_mask=attention_mask).ids()
         if not any(len(text) for text in texts):
             raise ValueError(f"input_ids has {len(texts)} rows and no token; expected some text")
-        self.token_counts.fit(texts)
+        self.token_counts.fit(texts, self._vocab_size())
 
-    def set_input_embeddings(self, value: Any) -> None:
-        super().set_input_embeddings(value)  # type: ignore[misc]
-        self.token_counts.resize(len(value.weight))
+    def _vocab_size(self) -> int:
+        embeddings = self.get_input_embeddings()  # type: ignore[operator]
+        return getattr(embeddings, "num_embeddings", self.config.vocab_size)
 
     @torch.no_grad()
     def _score(self, texts: Inputs, batch_tokens: int, branch_layers: int) -> dict[str, Tensor]:
@@ -211,6 +217,13 @@ class Predictor(nn.Module):
         counted = texts.real() & (labels != IGNORED_LABEL)
         passes = self._score(texts, batch_tokens, branch_layers)["pass_logits"].cpu()
         return passes.transpose(1, 2)[counted], labels[counted], counted.nonzero()[:, 0]
+
+
+def _count_the_whole_vocabulary(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """A loader sizes the counts by the config, which resizing the embeddings changes."""
+    name = f"{prefix}token_counts.tokens"
+    if name in state and (more := model.config.vocab_size - len(state[name])):
+        state[name] = nn.functional.pad(state[name], (0, more))
 
 
 def _one_of_each(groups: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """A score for text that is unlike the training text."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -27,18 +29,16 @@ class TokenCounts(VersionedModule):
         super().__init__()
         self.register_buffer("tokens", torch.zeros(vocab_size, dtype=torch.int64))
         self.register_buffer("pairs", torch.zeros(_PAIR_BUCKETS, dtype=torch.int64))
+        self.register_load_state_dict_pre_hook(_take_stored_size)
 
-    def fit(self, texts: list[Tensor]) -> None:
-        self.tokens.zero_()
+    def fit(self, texts: list[Tensor], vocab_size: int) -> None:
+        self.tokens = self.tokens.new_zeros(vocab_size)
         self.pairs.zero_()
         for _, ids, mask in length_batches(texts, _BATCH_TOKENS):
             real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
             seen = (self.tokens, ids[real]), (self.pairs, _buckets(ids)[real[:, 1:]])
             for counts, items in seen:
                 counts += items.bincount(minlength=len(counts)).to(counts.device)
-
-    def resize(self, vocab_size: int) -> None:
-        self.tokens = torch.nn.functional.pad(self.tokens, (0, vocab_size - len(self.tokens)))
 
     def forward(self, texts: list[Tensor]) -> Tensor:
         """A score from 0 to 1 for each text."""
@@ -50,11 +50,18 @@ class TokenCounts(VersionedModule):
 
     def _score(self, ids: Tensor, real: Tensor | None) -> Tensor:
         """Of (B, n) ids, padded on the right."""
-        of_tokens = _mean_width(self.tokens[ids], real)
+        size = len(self.tokens)  # the vocabulary may have grown since
+        of_tokens = _mean_width(self.tokens[ids.clamp(max=size - 1)] * (ids < size), real)
         # The outer pairs hold the tokenizer's markers: they tell only where the text was cut.
         inner = self.pairs[_buckets(ids[:, 1:-1])]
         of_pairs = _mean_width(inner, None if real is None else real[:, 3:])
         return torch.where(of_pairs > 0, (of_tokens + of_pairs) / 2, of_tokens)  # 0 is no pair
+
+
+def _take_stored_size(module: TokenCounts, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    stored = state.get(f"{prefix}tokens")
+    if stored is not None and stored.shape != module.tokens.shape:
+        module.tokens = module.tokens.new_zeros(stored.numel())
 
 
 def _buckets(ids: Tensor) -> Tensor:
