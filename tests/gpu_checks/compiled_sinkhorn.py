@@ -60,7 +60,7 @@ def test_sizes_in_half_precision_compile(n):
 @pytest.mark.parametrize("n", [64, 130])
 def test_a_temperature_in_memory_compiles(n):
     (launch,) = launches(90, gumbel(5, n)._replace(tau_tensor=empty(dtype=torch.bfloat16)), True)
-    assert n > 64 or launch.spilled == 0
+    assert n > 64 or not launch.spills_in_inner_loops  # Triton 3.6 parks 16 bytes outside them
 
 
 def test_a_planted_shortage_of_registers_shows_as_spills(monkeypatch):
