@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from bayes_kernels._runtime import backends, build
-from bayes_kernels._tools.bench import measure
-from tests import tracing
+from tests import timings, tracing
 
 
 @pytest.hookimpl(wrapper=True)
@@ -40,7 +39,4 @@ def target(request, monkeypatch):
 
 @pytest.fixture
 def quick_timings(monkeypatch):
-    """For tests that run a benchmark, and read none of its times."""
-    monkeypatch.setattr(measure, "_SAMPLE_SECONDS", 0)
-    monkeypatch.setattr(measure, "_FEWEST_ROUNDS", 1)
-    monkeypatch.setattr(measure.gc, "collect", lambda: 0)
+    timings.shorten(monkeypatch)

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tests import timings
+
 TINY = {"d_model": 16, "n_heads": 2, "epochs": 2, "lr": 0.01, "validation_share": 0.25}
 TINY |= {"word_dropout": 0.1, "standard": {"positions": "none", "word_dropout": 0.2}}
 
@@ -24,7 +26,5 @@ def toy_arguments(tmp_path_factory):
     options = {"--data": "data", "--tokenizer": "tokenizer", "--recipe": "recipe.json"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", root / "cache")
-        patch.setattr("bayes_kernels._tools.bench.measure._SAMPLE_SECONDS", 0)
-        patch.setattr("bayes_kernels._tools.bench.measure._FEWEST_ROUNDS", 1)
-        patch.setattr("bayes_kernels._tools.bench.measure.gc.collect", lambda: 0)
+        timings.shorten(patch)
         yield [word for option, name in options.items() for word in (option, str(root / name))]

@@ -62,10 +62,8 @@ class LearnedPermutationGenerator(VersionedModule):
 
     def forward(self, batch_size: int = 1, hard: bool = True) -> Tensor:
         """(k, batch_size, n, n) independent samples. Hard ones have the soft ones' gradient."""
-        count, key = (
-            validate.count("batch_size", batch_size, 0),
-            distributed.own_key(self.tau.device),
-        )
+        count = validate.count("batch_size", batch_size, 0)
+        key = distributed.own_key(self.tau.device)
         # A copy of the temperature, which annealing or DDP may write to before the backward pass.
         drawn = keyed_gumbel_sinkhorn(self.logits, key, count, self.tau.clone(), hard)
         return drawn.transpose(0, 1).contiguous()

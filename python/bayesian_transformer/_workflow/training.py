@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from bayes_kernels._private import atomic_path
@@ -20,6 +19,7 @@ from bayesian_transformer._data.errors import DataError
 from bayesian_transformer._data.texts import Texts
 from bayesian_transformer._workflow.recipe import ClassifierRecipe
 from bayesian_transformer._workflow.scoring import device_of, in_batches
+from bayesian_transformer.hf._predict.inputs import padded
 
 log = logging.getLogger(__name__)
 Batch = tuple[Tensor, Tensor | None, Tensor]  # ids, which of them are real, labels
@@ -36,9 +36,7 @@ def batches(texts: Texts, size: int) -> Iterator[Batch]:
         groups += pool[lengths[pool].argsort(stable=True)].split(size)
     for index in torch.randperm(len(groups)).tolist():
         rows = groups[index]
-        ids = pad_sequence([texts.ids[row] for row in rows.tolist()], batch_first=True)
-        real = torch.arange(ids.shape[1]) < lengths[rows].unsqueeze(1)
-        yield ids, None if real.all() else real, texts.labels[rows]
+        yield *padded([texts.ids[row] for row in rows.tolist()]), texts.labels[rows]
 
 
 def make_optimizer(network: Any, recipe: ClassifierRecipe) -> torch.optim.Optimizer:

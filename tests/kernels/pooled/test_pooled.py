@@ -93,6 +93,15 @@ def test_tied_tokens_share_one_gradient(target):
     assert x.grad.sum(1).tolist() == [[3, 3]]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_named_kernel_takes_16_bits_in_fp32(dtype):
+    narrow, mask = [x.to(dtype) for x in make(3, 20, 6, 9)], torch.rand(3, 20) < 0.7
+    found = results(pooled_linear, narrow, mask, backend="cpu")
+    assert {x.dtype for x in found} == {dtype}
+    exact = results(oracle, [x.double() for x in narrow], mask)
+    torch.testing.assert_close(found, exact, atol=0.05, rtol=0.02, check_dtype=False)
+
+
 def test_every_thread_count_gives_the_same_bits():
     tensors, found = make(9, 300, 20, 70), []
     for threads in (1, 2, 5):

@@ -28,6 +28,14 @@ def test_the_last_layer_is_the_public_layer_with_max_pooling():
     torch.testing.assert_close(predicted["layer_uncertainty"], out.uncertainty["total"])
 
 
+def test_a_hooked_module_is_called_before_pooling():
+    model, x = make_model().eval(), torch.randn(2, 9, 16)
+    (layer,), mask = model.layers, torch.arange(9) < torch.tensor([[9], [4]])
+    plain = layer(x, mask)["hidden_states"]
+    layer.linear1.register_forward_hook(lambda module, inputs, output: 2 * output)
+    torch.testing.assert_close(layer(x, mask)["hidden_states"], 2 * plain)
+
+
 def test_the_loss_has_its_three_terms_and_ignores_unlabelled_rows():
     # A spread of 0 collapses the permutations, so that the auxiliary loss acts.
     weights = {"auxiliary_loss_weight": 0.3, "uncertainty_loss_weight": 0.7}

@@ -101,10 +101,10 @@ class Inputs:
                 batch["attention_mask"] = (
                     self._pairs if len(self._pairs) == 1 else self._pairs[rows]
                 )
-            elif not masks and ends[rows[-1]] < width:
-                batch["attention_mask"] = (
-                    torch.arange(width) < torch.tensor([ends[row] for row in rows])[:, None]
-                )
+            elif (
+                not masks and (real := _length_mask([ends[row] for row in rows], width)) is not None
+            ):
+                batch["attention_mask"] = real
             yield rows, batch | self._options
 
 
@@ -136,8 +136,8 @@ def check_rows(name: str, rows: list[Tensor], lengths: list[int]) -> None:
 
 
 def _stacked(rows: list[Tensor], width: int) -> Tensor:
-    padded = pad_sequence(rows, batch_first=True)
-    return padded if padded.shape[1] else padded.new_zeros(len(rows), width, *padded.shape[2:])
+    batch = pad_sequence(rows, batch_first=True)
+    return batch if batch.shape[1] else batch.new_zeros(len(rows), width, *batch.shape[2:])
 
 
 def _length_groups(lengths: list[int], batch_tokens: int) -> Iterator[list[int]]:
@@ -153,12 +153,15 @@ def length_batches(
 ) -> Iterator[tuple[list[int], Tensor, Tensor | None]]:
     """Row numbers, ids and mask, longest texts first."""
     for rows in _length_groups([len(text) for text in texts], batch_tokens):
-        lengths = torch.tensor([len(texts[row]) for row in rows])
-        ids = pad_sequence([texts[row] for row in rows], batch_first=True)
-        yield (
-            rows,
-            ids,
-            None
-            if lengths[-1] == lengths[0]
-            else torch.arange(ids.shape[1]) < lengths.unsqueeze(1),
-        )
+        yield rows, *padded([texts[row] for row in rows])
+
+
+def padded(texts: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """One batch's ids, padded on the right, and its mask."""
+    ids = pad_sequence(texts, batch_first=True)
+    return ids, _length_mask([len(text) for text in texts], ids.shape[1])
+
+
+def _length_mask(lengths: list[int], width: int) -> Tensor | None:
+    """None if there is no padding."""
+    return None if min(lengths) == width else torch.arange(width) < torch.tensor(lengths)[:, None]
