@@ -32,7 +32,7 @@ if(BK_WIDE_BASELINE)
     COMPILE_DEFINITIONS "BK_LANES=16;BK_REGISTERS=32")
 endif()
 
-set(BK_OPS attention sinkhorn assignment linear pooled orders)
+set(BK_OPS attention sinkhorn assignment linear pooled pooled_passes orders summary scores)
 file(GLOB BK_ISA_UNITS csrc/isa/*.cpp)
 foreach(op IN LISTS BK_OPS)
   add_library(${op} STATIC ${BK_ISA_UNITS})

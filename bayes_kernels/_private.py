@@ -4,21 +4,34 @@ from bayes_kernels._ops.linear.tokens import in_pieces, map_tokens, zero_padding
 from bayes_kernels._ops.orders.api import Orders, jittered_orders, matched_orders, repeated_orders
 from bayes_kernels._ops.pooled.api import pooled_linear
 from bayes_kernels._ops.pooled.reference import token_peaks
+from bayes_kernels._ops.pooled_passes.api import pooled_passes
+from bayes_kernels._ops.pooled_passes.problem import Problem as PassesToPool
+from bayes_kernels._ops.scores.api import distance_scores, observe
+from bayes_kernels._ops.scores.problem import Batch, Moments, state_size
 from bayes_kernels._ops.sinkhorn.api import keyed_gumbel_sinkhorn
+from bayes_kernels._ops.summary.api import pass_summary
 from bayes_kernels._runtime.files import atomic_path
 from bayes_kernels._runtime.philox import draw_key
 
 __all__ = [
+    "Batch",
+    "Moments",
     "Orders",
+    "PassesToPool",
     "atomic_path",
+    "distance_scores",
     "draw_key",
     "in_pieces",
     "jittered_orders",
     "keyed_gumbel_sinkhorn",
     "map_tokens",
     "matched_orders",
+    "observe",
+    "pass_summary",
     "pooled_linear",
+    "pooled_passes",
     "repeated_orders",
+    "state_size",
     "token_peaks",
     "zero_padding",
 ]

@@ -111,7 +111,9 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     depth, few = plain.config.num_hidden_layers, test[: args.deep_batches]
     deep = pass_probs(few, lambda batch: converted.passes(**batch, branch_layers=depth)["logits"])
     before, after = quality(single, labels), quality(last, labels)
-    bias = torch.cat([p for n, p in converted.named_parameters() if n.endswith("position_bias")])
+    bias = torch.cat(
+        [x.scaled_bias() for n, x in converted.named_modules() if n.endswith("averaging")]
+    )
     return {
         "attention": converted.config.bayesian_attention,
         "unconverted": {name: estimate(values) for name, values in before.items()},

@@ -8,7 +8,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 
-from bayesian_transformer import BayesianExpectationTransformerLayer, parameter_groups
+from bayesian_transformer import BayesianExpectationTransformerLayer
 
 
 class PatchClassifier(nn.Module):
@@ -37,7 +37,7 @@ def main(epochs: int = 15) -> tuple[float, float]:
     train_y, test_y = (torch.tensor(y) for y in splits[2:])
 
     model = PatchClassifier()
-    optimizer = torch.optim.AdamW(parameter_groups(model, lr=3e-3))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     for _ in range(epochs):
         for batch in torch.randperm(len(train_x)).split(64):
             loss = nn.functional.cross_entropy(model(train_x[batch]), train_y[batch])

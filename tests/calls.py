@@ -13,7 +13,7 @@ def calls(work):
 def _below(event):
     namespace, _, name = event.name.partition("::")
     if namespace == "aten" and not _is_view(name):
-        return [] if "empty" in name else [event.name]
+        return [] if "empty" in name or name == "promote_types" else [event.name]
     # An op shows again inside itself as it passes autograd.
     again = event.cpu_parent and event.cpu_parent.name == event.name
     own = [event.name] if namespace.startswith("bayes_kernels") and not again else []

@@ -24,7 +24,7 @@ from bayes_kernels._runtime.library import in_forward_mode
 # These run on any device and dtype, and autograd differentiates them.
 IN_PYTORCH = ("pytorch", "reference")
 NAMES = (*IN_PYTORCH, "cpu", "triton", "cuda")
-# Each op's folder, by its name. The last two are the layers' own: see `_private`.
+# Each op's folder, by its name. Those from `pooled_linear` on are the layers' own: see `_private`.
 OPS = {
     "permuted_attention": "attention",
     "sinkhorn": "sinkhorn",
@@ -32,7 +32,12 @@ OPS = {
     "linear_assignment": "assignment",
     "fused_linear": "linear",
     "pooled_linear": "pooled",
+    "pooled_passes": "pooled_passes",
     "draw_orders": "orders",
+    "pass_summary": "summary",
+    "batch_moments": "scores",
+    "merged_moments": "scores",
+    "distance_scores": "scores",
 }
 
 _warned: set[str] = set()

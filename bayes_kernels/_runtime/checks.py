@@ -39,6 +39,16 @@ def check_dtype(name: str, x: Tensor, allowed: tuple[torch.dtype, ...]) -> None:
         raise TypeError(f"{name} has dtype {x.dtype}; expected {expected}")
 
 
+def check_tensor(
+    name: str, x: Tensor | None, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...]
+) -> None:
+    """An optional tensor may be None."""
+    if x is not None:
+        check_dtype(name, x, dtypes)
+        if x.shape != shape:
+            raise bad_shape(name, x, shape)
+
+
 def bad_shape(name: str, x: Tensor, expected: object) -> ValueError:
     return ValueError(f"{name} has shape {tuple(x.shape)}; expected {expected}")
 
@@ -54,7 +64,4 @@ def check_key(name: str, key: Tensor | None, needed: bool) -> None:
     """A Philox key, which is there exactly when something is drawn."""
     if (key is not None) != needed:
         raise ValueError(f"{name} is {'missing' if needed else 'given, but nothing is drawn'}")
-    if key is not None:
-        check_dtype(name, key, (torch.int64,))
-        if key.shape != (2,):
-            raise bad_shape(name, key, (2,))
+    check_tensor(name, key, (torch.int64,), (2,))

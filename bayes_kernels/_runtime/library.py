@@ -81,6 +81,21 @@ def define_composite(name: str, schema: str, run: Callable[..., Any]) -> Callabl
     return getattr(torch.ops.bayes_kernels, name).default
 
 
+def define_mutation(name: str, schema: str, run: Callable[..., None]) -> Callable[..., None]:
+    """Defines an op that only writes to an argument. A traced graph then calls `run` as it is."""
+    qualified = f"bayes_kernels::{name}"
+    torch.library.define(qualified, schema, tags=torch.Tag.pt2_compliant_tag)
+    torch.library.impl(qualified, "default", run)
+    torch.library.register_fake(qualified, lambda *args: None)
+    op = getattr(torch.ops.bayes_kernels, name).default
+
+    def call(*args: Any) -> None:
+        with torch.no_grad():
+            (op if torch.compiler.is_compiling() else run)(*args)
+
+    return call
+
+
 def _looped(op: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     def rule(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
         def call(function: Callable[..., Any], pick: Callable[[Tensor, int], Tensor]) -> Any:

@@ -24,6 +24,11 @@ def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if x is None else x.contiguous() for x in tensors]
 
 
+def in_fp32(x: Tensor | None) -> Tensor | None:
+    """A mask stays as it is."""
+    return x.float() if x is not None and x.is_floating_point() else x
+
+
 def addresses(*tensors: Tensor | None) -> tuple[int, ...]:
     """Contiguous tensors as csrc/common/module.h reads them."""
     return tuple(0 if x is None else x.data_ptr() for x in tensors)

@@ -16,11 +16,18 @@ from bayes_kernels import (
     sinkhorn,
 )
 from bayes_kernels._private import (
+    Batch,
+    PassesToPool,
+    distance_scores,
     draw_key,
     jittered_orders,
     matched_orders,
+    observe,
+    pass_summary,
     pooled_linear,
+    pooled_passes,
     repeated_orders,
+    state_size,
 )
 
 # What a backend gives, and what it should.
@@ -149,6 +156,41 @@ def _pooled(
     return _against_float64(functools.partial(pooled_linear, mask=mask), backend, *leaves)
 
 
+def _pooled_passes(backend: str, device: str, dtype: torch.dtype) -> Results:
+    torch.manual_seed(0)
+    sizes = (3, 2, 70, 30), (2, 70, 30), (30, 30), (30,), (30,), (30,), (50, 30), (50,)
+    tensors, mask = [torch.randn(x).to(device) / 4 for x in sizes], torch.rand(2, 70) < 0.7
+    tensors[0][1, :, ::2] = tensors[0][0, :, ::2]
+
+    def run(chosen: str, kind: torch.dtype) -> list[Tensor]:
+        problem = PassesToPool._make([*(x.to(kind) for x in tensors), mask.to(device), 1e-5])
+        return list(pooled_passes(problem, chosen))
+
+    return run(backend, dtype), run("reference", FP64)
+
+
+def _summary(backend: str, device: str, dtype: torch.dtype) -> Results:
+    torch.manual_seed(0)
+    leaves = (torch.rand(3, 70, width).to(device, dtype) for width in (30, 30, 50))
+    return _against_float64(functools.partial(pass_summary, mask=None), backend, *leaves)
+
+
+def _scores(part: slice, backend: str, device: str, dtype: torch.dtype) -> Results:
+    """Of the state after one batch and after three, and the scores of the last."""
+    torch.manual_seed(0)
+    batches, mask = torch.randn(3, 90, 9, 20).to(device), (torch.rand(90, 9) < 0.7).to(device)
+
+    def run(chosen: str, kind: torch.dtype) -> list[Tensor]:
+        state, states = torch.zeros(state_size(20), dtype=kind, device=device), []
+        for x in batches:
+            batch = Batch(state, x, mask, x[:, 0, 0].exp(), x[..., 0].exp())
+            observe(batch, backend=chosen)
+            states.append(state.clone())
+        return [states[0], states[2], *distance_scores(batch, chosen)][part]
+
+    return run(backend, dtype), run("reference", FP64)
+
+
 def _orders(kind: str, n: int, backend: str, device: str, dtype: torch.dtype) -> Results:
     """Against the reference on the CPU, since stored models must give one result everywhere."""
     torch.manual_seed(0)
@@ -221,6 +263,11 @@ CASES = {
         _case("n=200, 30 to 70, padding", (FP32,), _pooled, 4, 200, 30, 70),
         _case("n=5, 300 to 600, padding", (FP32,), _pooled, 30, 5, 300, 600),
     ],
+    "pooled_passes": [_case("3 passes, some equal, padding", (FP32,), _pooled_passes)],
+    "pass_summary": [_case("n=70", (FP32,), _summary)],
+    "batch_moments": [_case("one padded batch", (FP32,), _scores, slice(0, 1))],
+    "merged_moments": [_case("three padded batches", (FP32,), _scores, slice(1, 2))],
+    "distance_scores": [_case("after three batches", (FP32,), _scores, slice(2, None))],
     "draw_orders": [
         _case(f"n=70, {kind}", (FP32,), _orders, kind, 70)
         for kind in ("fresh", "fixed", "slots", "matched")

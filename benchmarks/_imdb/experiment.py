@@ -28,7 +28,8 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     add = parser.add_argument
     default = ["bayesian", "standard"]
     add("--models", nargs="+", choices=[*LABELS, "all"], default=default, help="the rows")
-    add("--use-cases", action="store_true", help="add few training rows and active learning")
+    add("--other-runs", type=command.count, help="the most seeds of rows besides those two")
+    add("--use-cases", action="store_true", help="add few rows, active learning and a long run")
     add(
         "--shift",
         nargs=2,
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace, runs: int) -> None:
             texts = load_outside(source, split, splits.corpus.tokenizer)
             outside[name] = shift.sample(name, splits.test.ids, texts)
         seeds = list(range(args.seed, args.seed + runs))
-        study = Study(recipes, splits, seeds, args.output, args.device)
+        study = Study(recipes, splits, seeds, args.output, args.device, args.other_runs)
         rows = [row for row in LABELS if row in args.models or "all" in args.models]
 
         outcomes = _outcomes(study, rows)
@@ -70,6 +71,7 @@ def run(args: argparse.Namespace, runs: int) -> None:
         if args.use_cases:
             results["few_rows"] = use_cases.few_rows(study)
             results["active_learning"] = use_cases.active_learning(study)
+            results["long_run"] = use_cases.long_run(study)
         if outside or args.use_cases:
             _write(results, outcomes, args.output)
     print(report.markdown(results))
@@ -115,6 +117,7 @@ def _results(study: Study, outcomes: dict[str, list[Outcome]]) -> dict[str, Any]
             "summary": summary.summarise([outcome.figures for outcome in found]),
             "runs": [
                 {"seed": o.seed, "calibration_temperature": o.temperature, **o.figures}
+                | ({} if o.mix is None else {"ngram_mix": o.mix.tolist()})
                 | {
                     key: x
                     for key, x in o.facts.items()

@@ -33,11 +33,11 @@ def of_other_rows(output: Path, rows: list[str]) -> list[str]:
 
 
 def _save_model(study: Study, row: str, outcome: Outcome) -> None:
-    network, folder = study.run(row, outcome.seed).trained()[0], study.output / f"model_{row}"
+    network, folder = study.finished(row, outcome.seed), study.output / f"model_{row}"
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft:
         if row == "standard":
-            notes = {"format_version": "1", "temperature": str(outcome.temperature)}
+            notes = {"format_version": "2", "temperature": str(outcome.temperature)}
             save_file(network.state_dict(), Path(draft) / "model.safetensors", notes)
         else:
             network.calibrator.temperature.fill_(outcome.temperature)

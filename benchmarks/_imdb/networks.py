@@ -8,21 +8,28 @@ from torch import Tensor, nn
 
 from bayesian_transformer._workflow.recipe import classifier_config, new_classifier
 from bayesian_transformer._workflow.scoring import device_of, in_batches
+from bayesian_transformer.hf._models.ngrams import NgramPath
 from bayesian_transformer.learned_permutations import LearnedPermutationGenerator
 from benchmarks._imdb.data import Corpus
 from benchmarks._imdb.recipe import Recipe
 from benchmarks._imdb.standard import StandardClassifier
 
-# What each Bayesian network changes in the recipe.
+# What each Bayesian network changes in the config.
 _VARIANTS: dict[str, dict[str, Any]] = {
     "bayesian": {},
     "sampled": {"use_learned_permutations": False},
+    "plain": {},
+    "pairs": {},
+    "adversarial": {},
     "true_order": {"use_learned_permutations": False, "k_permutations": 1, "permutation_spread": 0},
 }
 NAMES = (*_VARIANTS, "standard")
 
 
-def build(name: str, recipe: Recipe, corpus: Corpus, seed: int, device: str) -> Any:
+def build(
+    name: str, recipe: Recipe, corpus: Corpus, texts: list[Tensor], seed: int, device: str
+) -> Any:
+    """`texts` are those that it will train on."""
     torch.manual_seed(seed)
     config = classifier_config(recipe, corpus.tokenizer, corpus.classes, **_VARIANTS.get(name, {}))
     network: Any
@@ -31,6 +38,8 @@ def build(name: str, recipe: Recipe, corpus: Corpus, seed: int, device: str) -> 
         network.out_proj.weight.detach().mul_(recipe.attention_gain)
     else:
         network = new_classifier(recipe, config)
+    if recipe.max_pairs:
+        config.n_pairs = network.embeddings.fit_pairs(texts, recipe.max_pairs)
     return network.to(device)
 
 
@@ -54,6 +63,15 @@ def score(network: Any, texts: list[Tensor]) -> dict[str, Tensor]:
     out = network.predict(texts, **size)
     kept = ("pass_logits", "logits", "layer_uncertainty", "unfamiliarity")
     return {name: out[name].cpu() for name in kept if name in out}
+
+
+def with_ngrams(network: Any, path: NgramPath, mix: Tensor) -> Any:
+    if isinstance(network, StandardClassifier):
+        network.ngrams = path.to(device_of(network))
+    else:
+        network._set_ngrams(path)
+    network.ngrams.mix.copy_(mix)
+    return network
 
 
 def permutation_facts(network: Any) -> dict[str, Any]:

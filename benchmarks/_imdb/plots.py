@@ -14,8 +14,8 @@ _PANELS = {
     "ece": ("ECE (lower is better)", 1),
     "error_auroc": ("Error AUROC", 1),
 }
-_HUES = ("blue", "cyan", "green", "orange", "red", "purple", "gray")
-_COLOURS = {row: f"tab:{hue}" for row, hue in zip(LABELS, _HUES, strict=True)}
+_HUES = ("blue", "cyan", "green", "olive", "brown", "pink", "orange", "red", "purple", "gray")
+_COLOURS = dict(zip(LABELS, [*(f"tab:{hue}" for hue in _HUES), "black"], strict=True))
 
 
 def draw_all(results: dict[str, Any], first: dict[str, Predictions], output: Path) -> None:

@@ -8,6 +8,10 @@ from typing import Any
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer._workflow.recipe import ClassifierRecipe
 
+_OFF_AT_ZERO = ("window", "max_pairs", "adversarial_norm")
+# The recipe without those three, which then does best with less training.
+PLAIN = dict.fromkeys(_OFF_AT_ZERO, 0) | {"epochs": 3, "train_length": 512, "word_dropout": 0.1}
+
 
 @dataclasses.dataclass(frozen=True)
 class Recipe(ClassifierRecipe):
@@ -27,8 +31,10 @@ class Recipe(ClassifierRecipe):
     def settings(self) -> dict[str, Any]:
         """In the order that the names of stored runs' folders depend on."""
         names = [field.name for field in dataclasses.fields(self) if field.name != "positions"]
+        names.remove("ngrams")  # They are fitted apart.
         names.insert(names.index("dropout"), "positions")
-        return {name: getattr(self, name) for name in names}
+        kept = [name for name in names if name not in _OFF_AT_ZERO or getattr(self, name)]
+        return {name: getattr(self, name) for name in kept}
 
 
 FAMILIES = ("bayesian", "standard")
@@ -46,7 +52,7 @@ _OF_DATA = ("train_length", "test_length", "validation_share", "train_rows", "te
 # Where a family's best settings on validation data differ from the defaults above.
 _TUNED: dict[str, dict[str, Any]] = {
     "bayesian": {},
-    "standard": {"positions": "none", "lr": 2e-3, "word_dropout": 0.2, "embedding_eps": 1e-2},
+    "standard": {"positions": "none", "lr": 2e-3, "embedding_eps": 1e-2},
 }
 
 

@@ -18,7 +18,8 @@ _OF_NAIVE_BAYES = (
 
 
 def markdown(results: Results) -> str:
-    sections = (_intro, _quality, _differences, _cost, _uncertainty, _shift, _few_rows, _active)
+    sections = (_intro, _quality, _alone, _differences, _cost, _uncertainty)
+    sections += (_shift, _few_rows, _active, _long_run)  # type: ignore[assignment]
     return "\n\n".join(part for section in sections for part in section(results)) + "\n"
 
 
@@ -127,6 +128,22 @@ def _quality(results: Results) -> list[str]:
     return parts
 
 
+def _alone(results: Results) -> list[str]:
+    models = {row: x for row, x in results["models"].items() if "alone_nll" in x["summary"]}
+    if not models:
+        return []
+    columns: dict[str, tuple[str, Callable[..., str]]] = {
+        "Accuracy, %": ("alone_accuracy", _percent),
+        "NLL": ("alone_nll", _number),
+        "Error AUROC": ("alone_error_auroc", _number),
+    }
+    return [
+        "## The transformers alone",
+        _by_model({"models": models}, columns),
+        "Everywhere else, these rows have the token n-grams mixed in.",
+    ]
+
+
 def _differences(results: Results) -> list[str]:
     if not results["bayesian_minus"]:
         return []
@@ -137,13 +154,14 @@ def _differences(results: Results) -> list[str]:
             _p(x["accuracy"]["p"]),
             _p(x["mcnemar_p"]),
             *(_number(x.get(key), digits=4, sign="+") for key in ("nll", "error_auroc")),
+            _percent(x.get("alone_accuracy"), "+"),
         ]
         for row, x in results["bayesian_minus"].items()
     )
     header = ["Less", "Accuracy, points", "p, over seeds", "p, over rows", "NLL", "Error AUROC"]
     return [
         "## The Bayesian model's figure, less each other's",
-        _table(header, rows),
+        _table([*header, "Accuracy alone"], rows),
         "The first p is a paired t-test's. The second is McNemar's exact test, on the first seed.",
     ]
 
@@ -187,7 +205,7 @@ def _uncertainty(results: Results) -> list[str]:
         "Error AUROC": ("error_auroc", _number),
         "By top probability": ("top_probability_error_auroc", _number),
         "By the epistemic part": ("epistemic_error_auroc", _number),
-        "By the layer's score, for `forward`": ("forward_error_auroc", _number),
+        "By the layer's score, for `forward` alone": ("forward_error_auroc", _number),
         "Correlation with errors": ("error_correlation", _number),
         answered: ("accuracy_at_coverage", _percent),
         "The same by top probability": ("top_probability_accuracy_at_coverage", _percent),
@@ -220,7 +238,7 @@ def _few_rows(results: Results) -> list[str]:
         [
             f"{int(size):,}",
             LABELS[family],
-            _percent(x["accuracy"]),
+            *(_percent(x.get(key)) for key in ("accuracy", "alone_accuracy")),
             *(_number(x.get(key)) for key in ("uncalibrated_ece", "error_auroc")),
         ]
         for size, families in results["few_rows"].items()
@@ -230,7 +248,7 @@ def _few_rows(results: Results) -> list[str]:
     return [
         "## Few training rows",
         f"From here on the models are small ({settings}), with up to three seeds.",
-        _table(["Rows", "Model", "Accuracy, %", "ECE, uncalibrated", "Error AUROC"], rows),
+        _table(["Rows", "Model", "Accuracy, %", "Alone", "ECE, uncalibrated", "Error AUROC"], rows),
     ]
 
 
@@ -250,5 +268,27 @@ def _active(results: Results) -> list[str]:
     return [
         "## Active learning",
         _table(header, rows),
-        "Test accuracy in %. Each round labels the rows of the pool that score highest.",
+        "Test accuracy in %. Each round labels the rows of the pool that score highest, from "
+        "each predicted class in turn.",
+    ]
+
+
+def _long_run(results: Results) -> list[str]:
+    if not (epochs := results.get("long_run")):
+        return []
+    rows = (
+        [
+            str(number),
+            *(f"{x[key]:.3f}" for key in ("hardness", "loss", "validation_nll")),
+            f"{100 * x['validation_accuracy']:.2f}",
+        ]
+        for number, x in enumerate(epochs, 1)
+        if number == 1 or number % 2 == 0
+    )
+    header = ["Epoch", "Hardness", "Training loss", "Validation NLL", "Validation accuracy, %"]
+    return [
+        f"## {len(epochs)} epochs",
+        _table(header, rows),
+        "One small Bayesian transformer, alone and uncalibrated. Hardness is the mean largest "
+        "entry in a row of the orders' soft matrices.",
     ]

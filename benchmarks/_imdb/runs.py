@@ -18,8 +18,9 @@ from tqdm import tqdm
 
 from bayes_kernels._runtime.files import atomic_path
 from bayesian_transformer._data.errors import DataError
+from bayesian_transformer._data.texts import Texts
 from bayesian_transformer._workflow import training
-from benchmarks._imdb import naive_bayes, networks
+from benchmarks._imdb import naive_bayes, networks, ngrams
 from benchmarks._imdb.recipe import Recipe
 from benchmarks._imdb.splits import Splits
 
@@ -58,14 +59,14 @@ class Run:
         digest = hashlib.sha256(inputs.encode()).hexdigest()[:8]
         return self.root / f"{self.name}-seed{self.seed}-{digest}"
 
-    def untrained(self) -> Any:
+    def untrained(self, texts: Texts) -> Any:
         corpus = self.splits.corpus
-        return networks.build(self.name, self.recipe, corpus, self.seed, self.device)
+        return networks.build(self.name, self.recipe, corpus, texts.ids, self.seed, self.device)
 
     def trained(self) -> tuple[Any, list[dict[str, float]]]:
         """The network and its epochs' records. It trains only what no checkpoint holds."""
         splits = self.splits
-        network = self.untrained()
+        network = self.untrained(splits.train)
         with self._lock("training"):
             history = training.train(
                 network,
@@ -83,6 +84,8 @@ class Run:
     def scores(self) -> Scores:
         if self.name == "naive_bayes":
             return self.kept("scores", lambda: Scores(*naive_bayes.fit_and_score(self.splits)))
+        if self.name == "ngrams":
+            return self.kept("scores", lambda: Scores(*ngrams.fit_and_score(self.splits)))
         return self.kept("scores", lambda: self._score(networks.score))
 
     def dropout_scores(self, passes: int) -> Scores:

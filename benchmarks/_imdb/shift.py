@@ -47,5 +47,5 @@ def figures(network: Any, familiar: list[Tensor], outside: list[Tensor]) -> dict
     scores = {"top_probability": p.doubt}
     if "unfamiliarity" in out:
         scores = {key: p.uncertainty[key] for key in ("total", "epistemic")}
-        scores["unfamiliarity"] = out["unfamiliarity"]
+        scores |= {key: out[key] for key in ("layer_uncertainty", "unfamiliarity")}
     return {name: error_auroc(score, is_outside) for name, score in scores.items()}

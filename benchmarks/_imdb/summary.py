@@ -42,8 +42,9 @@ def compare(ours: Sequence[Outcome], theirs: Sequence[Outcome]) -> dict[str, Any
     from scipy import stats
 
     found: dict[str, Any] = {}
-    for key in ("accuracy", "nll", "error_auroc"):
-        a, b = ([x for o in row if (x := o.figures[key]) is not None] for row in (ours, theirs))
+    ours = ours if len(theirs) == 1 else ours[: len(theirs)]
+    for key in ("accuracy", "nll", "error_auroc", "alone_accuracy"):
+        a, b = ([x for o in row if (x := o.figures.get(key)) is not None] for row in (ours, theirs))
         if (len(a), len(b)) == (len(ours), len(theirs)):
             found[key] = paired(a, b)
     wrong, other = ours[0].test.errors, theirs[0].test.errors

@@ -18,7 +18,7 @@ from bayes_kernels._tools.bench import measure
 from bayesian_transformer._data.texts import Texts
 from bayesian_transformer._workflow import training
 from bayesian_transformer.hf._predict.inputs import length_batches
-from benchmarks._imdb import naive_bayes, networks
+from benchmarks._imdb import naive_bayes, networks, ngrams
 from benchmarks._imdb.runs import Run
 from benchmarks._imdb.study import MEMBERS, Study
 
@@ -28,6 +28,7 @@ T = TypeVar("T")
 _BATCHES, _TEST_BATCHES = 8, 8
 _MOST_ROUNDS = 15
 _PLAIN = "standard/unfused"
+_UNTIMED = ("plain", "pairs", "adversarial")
 _WORK = Callable[[], object]
 
 
@@ -48,11 +49,18 @@ def time_rows(study: Study, rows: Sequence[str]) -> dict[str, dict[str, dict[str
             model, fits[row] = _timed_fit(run)
             inference[row] = partial(model, sample.strings)
             continue
-        network = run.trained()[0]
+        if row == "ngrams":
+            path = ngrams.restored(run.scores().tensors["model"])
+            inference[row] = partial(ngrams.logits, path, texts)
+            continue
+        if row in _UNTIMED:
+            continue
+        network = study.finished(row, run.seed)
         if row == "mc_dropout":
             inference[row] = partial(networks.dropout_passes, network, texts, MEMBERS)
         elif row == "ensemble":
-            inference[row] = partial(_in_turn, [x.trained()[0] for x in study.members()], texts)
+            others = [member.trained()[0] for member in study.members()[1:]]
+            inference[row] = partial(_in_turn, [network, *others], texts)
         else:
             inference[row] = partial(networks.score, network, texts)
         if row in networks.NAMES and row != "standard":
@@ -109,7 +117,7 @@ def _in_turn(members: list[Any], texts: list[Tensor]) -> list[Tensor]:
 def _training_sample(run: Run, trained: Any) -> tuple[_WORK, float]:
     """Steps on batches of every length, and how many times that an epoch is."""
     torch.manual_seed(0)
-    epoch = list(training.batches(run.splits.train, run.recipe.batch_size))
+    epoch = list(training.batches(run.splits.train, run.recipe))
     sample = _spread(sorted(epoch, key=lambda batch: batch[0].numel()), _BATCHES)
     network = copy.deepcopy(trained).train()
     optimizer = training.make_optimizer(network, run.recipe)

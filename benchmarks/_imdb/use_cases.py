@@ -15,7 +15,8 @@ from torch import Tensor
 
 from bayesian_transformer._data.texts import Texts
 from bayesian_transformer._workflow import training
-from benchmarks._imdb import metrics, networks, shift, summary
+from bayesian_transformer.hf._models.ngrams import fit_mix
+from benchmarks._imdb import metrics, networks, ngrams, shift, summary
 from benchmarks._imdb.recipe import FAMILIES, Recipe
 from benchmarks._imdb.runs import Run, Scores
 from benchmarks._imdb.splits import make_splits
@@ -27,9 +28,13 @@ SMALL = {"d_model": 64, "train_length": 128, "test_length": 128, "test_rows": 20
 _SEEDS = 3
 _SIZES = (500, 2000, 8000)
 _FEWEST_ROWS_SEEN = 4000  # a small set gets more epochs, or it would get only a few dozen steps
-_POOL = 4000
-_LABELLED_SHARES = (1 / 8, 1 / 4, 1 / 2)
-_PICKERS = {"bayesian": ("random", "total", "epistemic"), "standard": ("random", "top_probability")}
+_LONG_EPOCHS = 20
+_POOL = 16000
+_LABELLED_SHARES = (1 / 32, 1 / 16, 1 / 8)
+_PICKERS = {
+    "bayesian": ("random", "total", "layer_uncertainty"),
+    "standard": ("random", "top_probability"),
+}
 
 
 def shifted_text(study: Study, outside: dict[str, list[Tensor]]) -> dict[str, Any]:
@@ -38,7 +43,7 @@ def shifted_text(study: Study, outside: dict[str, list[Tensor]]) -> dict[str, An
     for index, seed in enumerate(study.seeds):
         for family in FAMILIES:
             log.info("%s, seed %d: shifted text", family, seed)
-            network = study.run(family, seed).trained()[0]
+            network = study.finished(family, seed)
             for name, texts in outside.items():
                 found = shift.figures(network, study.splits.test.ids, texts)
                 runs[name][index] |= {f"{family}/{score}": x for score, x in found.items()}
@@ -52,7 +57,7 @@ def few_rows(study: Study) -> dict[str, Any]:
         by_family = {}
         for family in FAMILIES:
             runs = [_small_run(study, family, seed, size) for seed in study.seeds[:_SEEDS]]
-            outcomes = [evaluate(run.scores(), run.splits, run.seed) for run in runs]
+            outcomes = [evaluate(x.scores(), _of_ngrams(x), x.splits, x.seed) for x in runs]
             by_family[family] = summary.summarise([outcome.figures for outcome in outcomes])
         found[str(size)] = by_family
     return found
@@ -73,6 +78,17 @@ def active_learning(study: Study) -> dict[str, Any]:
                 for labels in curves[0][picker]
             }
     return found
+
+
+def long_run(study: Study) -> list[dict[str, float]]:
+    """Each epoch's record, with the orders' hardness, of one small model that trains for long."""
+    run = _small_run(study, "bayesian", study.seeds[0], _SIZES[-1])
+    run = dataclasses.replace(run, recipe=run.recipe.with_changes({"epochs": _LONG_EPOCHS}))
+    return run.trained()[1]
+
+
+def _of_ngrams(run: Run) -> Scores | None:
+    return dataclasses.replace(run, name="ngrams", seed=0).scores() if run.recipe.ngrams else None
 
 
 def _small_run(study: Study, family: str, seed: int, rows: int) -> Run:
@@ -102,8 +118,8 @@ def _learn_actively(run: Run) -> Scores:
         for labelled, budget in itertools.pairwise(budgets):
             if picker != "random":
                 rest = order[labelled:]
-                doubt = _doubt(network, pool.select(rest), picker)
-                order = torch.cat([order[:labelled], rest[doubt.argsort(descending=True)]])
+                ranking = _ranking(network, pool.select(rest), picker)
+                order = torch.cat([order[:labelled], rest[ranking]])
             network, curve[str(budget)] = _fit(run, pool.select(order[:budget]))
         log.info("%s, picking by %s: %s", run.title, picker, curve)
         curves[picker] = curve
@@ -111,15 +127,24 @@ def _learn_actively(run: Run) -> Scores:
 
 
 def _fit(run: Run, texts: Texts) -> tuple[Any, float]:
-    network = run.untrained()
+    """The validation rows fit the mix with any n-grams, for every picker alike."""
+    network, held, test = run.untrained(texts), run.splits.validation, run.splits.test
     training.train(network, texts, _for_rows(run.recipe, len(texts)), run.seed, title=run.title)
-    return network, _predict(network, run.splits.test).accuracy()
+    if run.recipe.ngrams:
+        path = ngrams.fit(texts, len(run.splits.corpus.classes))
+        own = networks.single_pass(network, held.ids)
+        networks.with_ngrams(
+            network, path, fit_mix(own, ngrams.logits(path, held.ids), held.labels)
+        )
+    logits = networks.score(network, test.ids)["pass_logits"]
+    return network, metrics.predict(logits, test.labels).accuracy()
 
 
-def _predict(network: Any, texts: Texts) -> metrics.Predictions:
-    return metrics.predict(networks.score(network, texts.ids)["pass_logits"], texts.labels)
-
-
-def _doubt(network: Any, texts: Texts, picker: str) -> Tensor:
-    p = _predict(network, texts)
-    return p.doubt if picker == "top_probability" else p.uncertainty[picker]
+def _ranking(network: Any, texts: Texts, picker: str) -> Tensor:
+    """By falling score, taking the predicted classes in turn so that none floods the picks."""
+    out = networks.score(network, texts.ids)
+    p = metrics.predict(out["pass_logits"], texts.labels)
+    scores = out | p.uncertainty | {"top_probability": p.doubt}
+    order = scores[picker].argsort(descending=True)
+    classes = torch.nn.functional.one_hot(p.probs.argmax(1)[order])
+    return order[(classes.cumsum(0) * classes).sum(1).argsort(stable=True)]

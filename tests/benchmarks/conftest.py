@@ -5,7 +5,8 @@ import pytest
 from tests import timings
 
 TINY = {"d_model": 16, "n_heads": 2, "epochs": 2, "lr": 0.01, "validation_share": 0.25}
-TINY |= {"word_dropout": 0.1, "standard": {"positions": "none", "word_dropout": 0.2}}
+TINY |= {"adversarial_norm": 0.1, "word_dropout": 0.1}
+TINY |= {"standard": {"positions": "none", "word_dropout": 0.2}}
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from benchmarks import (  # noqa: E402
 )
 from benchmarks._imdb import networks, sweep  # noqa: E402
 from benchmarks._imdb.recipe import _TUNED, make_recipes  # noqa: E402
-from benchmarks._imdb.study import LABELS  # noqa: E402
+from benchmarks._imdb.study import LABELS, REGRESSIONS  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -59,11 +59,16 @@ def test_every_row_learns_and_is_reported(full):
     assert list(results["models"]) == list(LABELS)
     for row, model in results["models"].items():
         accuracies = [run["accuracy"] for run in model["runs"]]
-        assert len(accuracies) == (1 if row in ("ensemble", "naive_bayes") else 2)
+        assert len(accuracies) == (1 if row in ("ensemble", "ngrams", "naive_bayes") else 2)
         assert min(accuracies) > 0.6, row
         assert f"{100 * sum(accuracies) / len(accuracies):.2f}" in report
-    assert set(results["timing"]["epoch"]) == {*networks.NAMES, "standard/unfused", "naive_bayes"}
-    assert all(results["timing"]["inference"][row]["seconds"] > 0 for row in LABELS)
+    timed = LABELS.keys() - {"plain", "pairs", "adversarial"}
+    trained = timed & set(networks.NAMES)
+    assert set(results["timing"]["epoch"]) == {*trained, "standard/unfused", "naive_bayes"}
+    assert all(results["timing"]["inference"][row]["seconds"] > 0 for row in timed)
+    sizes = {row: model["parameters"] for row, model in results["models"].items()}
+    assert sizes["plain"] == sizes["adversarial"] < sizes["pairs"] == sizes["bayesian"]
+    assert "## The transformers alone" in report
     assert results["timing"]["inference"]["standard"]["over_standard"] == 1
     epoch_ratios = {x[1]: x[3] for x in (line.split("| ") for line in time_table(report))}
     assert [epoch_ratios[f"{LABELS[x]} "] for x in ("mc_dropout", "ensemble")] == ["1.00 ", "5.00 "]
@@ -87,7 +92,7 @@ def test_predictions_are_in_file_order_and_give_the_accuracy(full, toy_arguments
         for part in ("total", "aleatoric", "epistemic")
     )
     torch.testing.assert_close(total, aleatoric + epistemic)
-    assert (epistemic.max() > 1e-6) == (row not in ("true_order", "standard", "naive_bayes"))
+    assert (epistemic.max() > 1e-6) == (row not in ("true_order", "standard", *REGRESSIONS))
 
 
 def test_the_saved_model_gives_the_predictions(full, toy_arguments):
@@ -129,15 +134,17 @@ def test_a_killed_run_resumes_to_the_same_result(full, toy_arguments, tmp_path, 
 def test_use_cases(toy_arguments, tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks._imdb.use_cases._SIZES", (30, 8000))
     monkeypatch.setattr("benchmarks._imdb.use_cases._FEWEST_ROWS_SEEN", 100)
+    monkeypatch.setattr("benchmarks._imdb.use_cases._LONG_EPOCHS", 4)
     more = ["--output", str(tmp_path), "--models", "naive_bayes", "--use-cases", "--quick"]
     benchmark_transformer_comparison.main([*toy_arguments, *more])
     results = read_json(tmp_path / "benchmark_results.json")
     few, many = (results["few_rows"][x]["bayesian"]["accuracy"]["mean"] for x in ("30", "300"))
     assert few < many
     curves = results["active_learning"]
-    assert list(curves["bayesian/total"]) == ["38", "75", "150"]
-    assert curves["bayesian/total"]["38"] == curves["bayesian/random"]["38"]
+    assert list(curves["bayesian/total"]) == ["9", "19", "38"]
+    assert curves["bayesian/total"]["9"] == curves["bayesian/random"]["9"]
     assert curves["bayesian/total"] != curves["bayesian/random"]
+    assert [x["hardness"] > 0.5 for x in results["long_run"]] == [True] * 4
     assert "## Active learning" in (tmp_path / "BENCHMARK_REPORT.md").read_text(encoding="utf-8")
 
 

@@ -16,7 +16,6 @@ namespace {
 
 using bk::Dtype;
 using bk::Reduce;
-using Floats = std::vector<float>;
 using Doubles = std::vector<double>;
 
 constexpr int64_t kBatch = 2, kHeads = 2;

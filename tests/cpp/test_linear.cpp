@@ -11,7 +11,6 @@
 
 namespace {
 
-using Floats = std::vector<float>;
 enum { kInput, kWeight, kBias, kResidual, kNormWeight, kNormBias, kArrays };
 using Arrays = std::array<Floats, kArrays>;
 

@@ -1,20 +1,10 @@
 // Runs every instruction set on exactly sized arrays, so that sanitizers see any stray access.
 // The numbers are eighths, so every sum is exact and must equal that of plain loops.
-#include <memory>
-
 #include "api.h"
 #include "common/isa.h"
 #include "examples.h"
 
 namespace {
-
-using Floats = std::vector<float>;
-
-Floats draw(int64_t size) {
-  Floats x(size);
-  for (float& value : x) value = pick(-8, 8) / 8.f;
-  return x;
-}
 
 struct Results {
   Results(const bk::Problem& p, float start)
@@ -55,10 +45,9 @@ bool passes(int index) {
   p.n = pick(0, index % 4 == 1 ? 300 : 9);
   p.in = index % 4 == 2 ? pick(500, 1200) : pick(1, 20);
   p.out = pick(1, index % 4 >= 2 ? 200 : 20);
-  const Floats input = draw(p.batch * p.n * p.in), weight = draw(p.out * p.in), bias = draw(p.out);
-  const Floats upstream = draw(p.batch * p.out);
-  const auto mask = std::make_unique<bool[]>(p.batch * p.n);
-  for (int64_t row = 0; row < p.batch * p.n; ++row) mask[row] = pick(0, 2);
+  const Floats input = eighths(p.batch * p.n * p.in), weight = eighths(p.out * p.in);
+  const Floats bias = eighths(p.out), upstream = eighths(p.batch * p.out);
+  const auto mask = random_mask(p.batch * p.n);
   p.input = input.data();
   p.weight = weight.data();
   p.bias = bias.data();

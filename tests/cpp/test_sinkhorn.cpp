@@ -15,7 +15,6 @@
 namespace {
 
 using bk::Dtype;
-using Floats = std::vector<float>;
 using Doubles = std::vector<double>;
 
 constexpr uint32_t kKey[] = {0xa4093822, 0x299f31d0};

@@ -15,6 +15,8 @@ def samples():
     key, mask, x = torch.tensor([1, 2]), torch.rand(2, 6) < 0.7, torch.randn(2, 6, 4)
     heads, order, weight = torch.randn(2, 3, 6, 4), torch.randperm(6)[None], torch.randn(5, 4)
     vector, scores = torch.randn(5), torch.randn(2, 3, 3)
+    state = torch.rand(86)
+    batch = (state, x, mask, torch.rand(2), torch.rand(2, 6))
     return {
         "permuted_attention": (
             *(heads, heads, heads, torch.randn(3, 3), torch.zeros(1, 2, 2), order),
@@ -27,6 +29,20 @@ def samples():
             *(0.1, False, 0.1, 1e-5),
         ),
         "pooled_linear": (x, weight, vector, mask),
+        "pooled_passes": (
+            torch.randn(3, 2, 6, 4),
+            x,
+            weight[:4],
+            *x[0, :3],
+            weight,
+            vector,
+            mask,
+            1e-5,
+        ),
+        "pass_summary": (x[..., :3].abs(), x[..., :3], x, mask),
+        "batch_moments": batch,
+        "distance_scores": batch,
+        "merged_moments": (state, torch.rand(54), 4),
         "draw_orders": (torch.ones(4), scores, mask, "fixed", 2, 6, 0.0),
     }
 
@@ -63,12 +79,12 @@ def test_a_kernel_checks_its_own_arguments(name):
             kernel(*changed, True)
         except (TypeError, ValueError):
             refused.append(at)
-    # Any rectangle is a problem of assignment.
-    assert len(refused) == 2 * tensors - (name == "linear_assignment"), refused
+    # Any rectangle is a problem of assignment, and features come in any number.
+    assert len(refused) == 2 * tensors - (name in ("linear_assignment", "pass_summary")), refused
 
 
 @pytest.mark.parametrize(
-    "name", ["permuted_attention", "sinkhorn", "fused_linear", "pooled_linear"]
+    "name", ["permuted_attention", "sinkhorn", "fused_linear", "pooled_linear", "pass_summary"]
 )
 def test_a_backward_kernel_checks_what_it_is_handed(name):
     kernels, arguments = torch.ops.bayes_kernels_cpu, samples()[name]

@@ -42,6 +42,20 @@ def load_whole(auto, folder):
     return model
 
 
+def as_in_version_1(out):
+    """Its `epistemic` was the spread, and its `total` the sum. CHANGELOG.md has the correction."""
+    if not isinstance(out, dict):
+        return out
+    spread, aleatoric = out["spread"], out["aleatoric_uncertainty"]
+    assert not out["epistemic_uncertainty"].any()
+    assert torch.equal(out["uncertainty"]["total"].argsort(), aleatoric.argsort())
+    return out | {
+        "epistemic_uncertainty": spread,
+        "token_uncertainty": out["token_spread"],
+        "uncertainty": {"total": spread + aleatoric, "epistemic": spread, "aleatoric": aleatoric},
+    }
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer(name, backend, monkeypatch):
@@ -50,7 +64,11 @@ def test_a_layer(name, backend, monkeypatch):
     for state in (torch.load(f"{name}.pt"), load_file(f"{name}.safetensors")):
         layer = LAYERS[name]().eval()
         layer.load_state_dict(state)
-        assert_keeps(layer_outputs(layer, x, real), outputs)
+        layer.load_state_dict(layer.state_dict())
+        found = layer_outputs(layer, x, real)
+        if state["format_version"] == 1:
+            found = {key: as_in_version_1(out) for key, out in found.items()}
+        assert_keeps(found, outputs)
 
 
 def test_a_scaler():
@@ -59,11 +77,20 @@ def test_a_scaler():
     assert_keeps(scaler(logits), scaled)
 
 
-def test_the_classifier():
+def test_the_classifier_and_its_next_save():
     batch, outputs, rule = torch.load("classifier.outputs.pt")
-    model = load_whole("AutoModelForSequenceClassification", "classifier")
-    assert_keeps({"forward": model(**batch).logits, "predict": model.predict(**batch)}, outputs)
-    assert list(model.review_threshold) == rule
+    first = json.loads(Path("classifier/config.json").read_text())["format_version"] == 1
+    for folder in ("classifier", "again"):
+        model = load_whole("AutoModelForSequenceClassification", folder)
+        predicted = model.predict(**batch)
+        if first:
+            layers = model._encode(
+                model.layers, *model._embed(batch["input_ids"], batch["attention_mask"]), True
+            )
+            predicted["layer_uncertainty"] = as_in_version_1(layers)["uncertainty"]["total"]
+        assert_keeps({"forward": model(**batch).logits, "predict": predicted}, outputs)
+        assert list(model.review_threshold) == rule
+        model.save_pretrained("again")
 
 
 @pytest.mark.parametrize("name", CONVERTED)
@@ -87,6 +114,7 @@ def test_a_converted_model_and_its_next_save(name):
         assert "needs_review" not in predicted and "unfamiliarity" not in predicted
         model.save_pretrained("again")
     model.load_state_dict(load_file(f"{name}/model.safetensors"))
+    assert_keeps(model.passes(**batch, branch_layers=2)["logits"], outputs["passes"])
 
 
 def confidences(row):
@@ -104,10 +132,18 @@ def compare(monkeypatch, tmp_path):
     monkeypatch.setattr(pytest.importorskip("datasets").config, "HF_DATASETS_CACHE", tmp_path / "c")
     pytest.importorskip("matplotlib")
     from benchmarks import benchmark_transformer_comparison
+    from benchmarks._imdb.recipe import PLAIN
 
     monkeypatch.setattr("benchmarks._imdb.plots.draw_all", lambda *_: None)
     monkeypatch.setattr("benchmarks._imdb.timing._measure", lambda *_: {})
     monkeypatch.setattr("benchmarks._imdb.report.markdown", lambda _: "")
+
+    recipe = Path("imdb/recipe.json")
+    if (
+        torch.load(run_folders()[0] / "checkpoint.pt")["format_version"] == 1
+    ):  # as CHANGELOG.md says
+        earlier = PLAIN | {"ngrams": False, "standard": {"word_dropout": 0.2}}
+        recipe.write_text(json.dumps(earlier | json.loads(recipe.read_text())))
 
     def run():
         benchmark_transformer_comparison.main([*IMDB, "--output", "imdb/out"])

@@ -1,5 +1,6 @@
 """Runs under torchrun, for test_distributed.py."""
 
+import copy
 import importlib.util
 import os
 
@@ -54,7 +55,8 @@ def check_encoder(engine, learned):
         auxiliary = sum(
             layer.get_auxiliary_losses()["permutation_collapse"] for layer in encoder.layers
         )
-        return (model(x) - x.roll(1, 1)).square().mean() + 0.05 * auxiliary
+        hidden = torch.cat([model(x[:3]), model(x[3:])])  # two forward passes, one backward
+        return (hidden - x.roll(1, 1)).square().mean() + 0.05 * auxiliary
 
     train(model, loss_of_batch)
     with torch.no_grad():
@@ -67,7 +69,9 @@ def check_classifier(engine):
 
     torch.manual_seed(0)
     config = hf.BayesianTransformerConfig(vocab_size=20, d_model=16, n_heads=2, n_layers=2)
+    config.adversarial_norm = 0.2
     classifier = hf.BayesianTransformerForSequenceClassification(config)
+    classifier.fit_pairs(torch.randint(20, (30, 12)))
     model = wrap(classifier, classifier.layers, engine)
 
     def loss_of_batch(data):
@@ -78,8 +82,25 @@ def check_classifier(engine):
     train(model, loss_of_batch)
 
 
+def check_moments():
+    """DDP counts both ranks' rows as one batch. A model of one rank's own waits for no other."""
+    torch.manual_seed(0)
+    still = {"use_learned_permutations": False, "permutation_spread": 0.0}
+    alone = BayesianEncoderLayer(16, 2, 32, 0.0, batch_first=True, **still)
+    shared, rank = nn.parallel.DistributedDataParallel(copy.deepcopy(alone)), dist.get_rank()
+    for rows in torch.randn(3, 25, 4, 16):
+        shared(rows[:5] if rank else rows[5:]).sum().backward()
+        if rank:
+            alone(rows)
+    if rank:
+        torch.testing.assert_close(
+            shared.module.moments.state, alone.moments.state, atol=0.01, rtol=0.01
+        )
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    check_moments()
     for engine in ("ddp", "fsdp"):
         for learned in (True, False):
             check_encoder(engine, learned)

@@ -1,15 +1,16 @@
 """One layer for every device: its results on each backend, and the calls that it makes."""
 
+import contextlib
 import re
 
 import pytest
 import torch
 
-from bayesian_transformer import BayesianEncoderLayer
+from bayesian_transformer import BayesianEncoderLayer, record_uncertainty
 from tests.backends import on
 from tests.calls import calls
 from tests.processes import ROOT
-from tests.transformer.test_layer import both_kinds, lengths_mask, make_layer
+from tests.transformer.test_layer import both_kinds, lengths_mask, make_layer, used
 from tests.transformer.whole_layer import CASES, check_layer
 
 
@@ -24,12 +25,12 @@ def test_values_and_gradients_equal_the_reference(target, case, dtype):
 @pytest.mark.parametrize("learned", [False, True])
 @pytest.mark.parametrize("n", [37, 1100])
 def test_a_gpu_gives_the_results_of_the_cpu(learned, n):
-    layer, x, mask = make_layer(learned).eval(), torch.randn(3, n, 32), lengths_mask(n, n, 20, 0)
+    layer, x, mask = used(make_layer(learned)), torch.randn(3, n, 32), lengths_mask(n, n, 20, 0)
     found = []
     for device in ("cpu", "cuda"):
         tokens = x.to(device).requires_grad_()
-        out = layer.to(device)(tokens, mask.to(device), return_uncertainty=True)
-        loss = out["hidden_states"].sin().mean() + out["uncertainty"]["total"].mean()
+        out = layer.to(device).eval()(tokens, mask.to(device), return_uncertainty=True)
+        loss = out["hidden_states"].sin().mean() + out["aleatoric_uncertainty"].mean()
         found.append(
             [out, torch.autograd.grad(loss, [tokens, layer.self_attn.averaging.position_bias])]
         )
@@ -39,19 +40,24 @@ def test_a_gpu_gives_the_results_of_the_cpu(learned, n):
 @both_kinds
 @pytest.mark.parametrize("drop_in", [False, True], ids=["dict", "drop-in"])
 @pytest.mark.parametrize(
-    ("training", "budget"), [(False, 15), (True, 40)], ids=["inference", "training"]
+    ("training", "scored", "budget"),
+    [(False, False, 15), (False, True, 25), (True, False, 40)],
+    ids=["inference", "uncertainty", "training"],
 )
-def test_a_padded_batch_stays_within_its_budget_of_calls(learned, drop_in, training, budget):
+def test_a_padded_batch_stays_within_its_budget_of_calls(
+    learned, drop_in, training, scored, budget
+):
     x, real = torch.randn(4, 40, 32, requires_grad=training), lengths_mask(40, 40, 9, 20, 1)
     if drop_in:  # with the float mask that nn.TransformerEncoder hands down
         layer = BayesianEncoderLayer(32, 4, 64, batch_first=True, use_learned_permutations=learned)
         masks = (None, real.float().log())
     else:
-        layer, masks = make_layer(learned), (real,)
+        layer, masks = make_layer(learned), (real, scored)
     upstream = torch.ones_like(x)
 
     def step():
-        out = layer.train(training)(x, *masks)
+        with record_uncertainty(layer) if drop_in and scored else contextlib.nullcontext():
+            out = layer.train(training)(x, *masks)
         if training:
             (out if drop_in else out["hidden_states"]).backward(upstream)
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file  # noqa: E402
 from bayesian_transformer import parameter_groups  # noqa: E402
 from bayesian_transformer.hf import convert  # noqa: E402
 from tests import hub  # noqa: E402
-from tests.transformer.test_layer import positions_of  # noqa: E402
+from tests.transformer.test_layer import positions_of, set_random_bias  # noqa: E402
 
 CLASSIFIER = "ForSequenceClassification"
 HEADS = ["Model", CLASSIFIER, "ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM"]
@@ -31,14 +31,18 @@ def stock(family="Bert", head=CLASSIFIER, **options):
     return getattr(transformers, family + head)(config).eval()
 
 
+def averagings(model):
+    return [x for name, x in model.named_modules() if name.endswith("averaging")]
+
+
 def biases(model):
-    return [p for name, p in model.named_parameters() if name.endswith("position_bias")]
+    return [x.scaled_bias() for x in averagings(model)]
 
 
 def biased(family="Bert", head=CLASSIFIER, **settings):
     model = convert(stock(family, head), **{"permutation_spread": 2, "radius": 2} | settings)
-    for bias in biases(model):
-        torch.nn.init.normal_(bias, std=2)
+    for averaging in averagings(model):
+        set_random_bias(averaging)
     return model
 
 
@@ -113,7 +117,7 @@ def test_passes_match_stock_attention_with_the_bias_as_a_mask(branch_layers, pad
         averaging = model.encoder.layer[layer].attention.self.averaging
         slots = positions_of(averaging, 9, real)[m]
         offsets = slots[:, None, :] - slots[:, :, None]
-        bias = averaging.position_bias.double()[:, offsets.clamp(-2, 2) + 2] * (offsets.abs() <= 2)
+        bias = averaging.scaled_bias().double()[:, offsets.clamp(-2, 2) + 2] * (offsets.abs() <= 2)
         return bias.transpose(0, 1).masked_fill(~real[:, None, None], -torch.inf)
 
     first, last = plain.encoder.layer
@@ -165,14 +169,14 @@ def test_fine_tuning_moves_the_bias_and_separates_the_passes(family, learned, ba
     labels = torch.tensor([0, 1, 1])
     before = model(**batch, labels=labels).loss
     assert model.passes(**batch)["logits"].std(1).max() < 1e-6
-    optimizer = torch.optim.AdamW(parameter_groups(model.train(), lr=1e-3))
+    optimizer = torch.optim.AdamW(model.train().parameters())
     for _ in range(15):
         optimizer.zero_grad()
         model(**batch, labels=labels).loss.backward()
         optimizer.step()
     assert all(p.grad is not None for p in model.parameters())
     assert model.eval()(**batch, labels=labels).loss < before
-    assert min(bias.abs().max() for bias in biases(model)) > 0.05  # 1e-3 reaches 0.015 at most
+    assert min(bias.abs().max() for bias in biases(model)) > 0.05
     assert model.passes(**batch)["logits"].std(1).max() > 1e-4
 
 

@@ -10,7 +10,6 @@ from torch import nn
 from bayesian_transformer import (
     BayesianEncoderLayer,
     BayesianExpectationTransformerLayer,
-    parameter_groups,
     record_uncertainty,
 )
 
@@ -78,12 +77,12 @@ def test_from_torch_copies_and_its_passes_learn_to_differ():
     source, x = source_layer(batch_first=True), torch.randn(3, 40, 32)
     before = source(x)
     layer = BayesianEncoderLayer.from_torch(source)
-    optimizer = torch.optim.Adam(parameter_groups(layer))
+    optimizer = torch.optim.AdamW(layer.parameters())
     spreads = []
     for _ in range(3):
         with record_uncertainty(layer) as records:
             loss = (layer(x) - x.roll(1, 1)).square().mean()
-        spreads.append(records[0]["epistemic_uncertainty"].max())
+        spreads.append(records[0]["spread"].max())
         loss.backward()
         optimizer.step()
     assert spreads[0] == 0 < spreads[1] < spreads[2]

@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from bayesian_transformer import BayesianExpectationTransformerLayer, BayesianLayerConfig
+from bayesian_transformer._layers.averaging import BIAS_UNIT
+from bayesian_transformer._layers.config import Wanted
 from bayesian_transformer._layers.masks import Masks
 from tests.kernels.attention import oracle
 
@@ -19,6 +21,22 @@ both_kinds = pytest.mark.parametrize("learned", [False, True], ids=["sampled", "
 def make_layer(learned=True, **config):
     base = {"d_model": 32, "n_heads": 4, "n_positions": 8, "use_learned_permutations": learned}
     return BayesianExpectationTransformerLayer(base | config)
+
+
+def set_random_bias(averaging, std=2):
+    nn.init.normal_(averaging.position_bias, std=std / BIAS_UNIT)
+
+
+def used(layer):
+    """As after some training: with running moments, and heads that count."""
+    for head in (layer.statistics, layer.token_head):
+        for weight in head.parameters():
+            weight.data += 0.1 * torch.randn_like(weight)
+    training, d = layer.training, layer.config.d_model
+    with torch.no_grad():
+        for _ in range(3):
+            layer.train()._run(torch.randn(4 * d, 5, d), Masks(), Wanted(uncertainty=True))
+    return layer.train(training)
 
 
 def lengths_mask(n, *lengths):
@@ -37,7 +55,8 @@ def gradients(layer, x, call):
     torch.manual_seed(1)
     out = call(x)
     hidden = out["hidden_states"]
-    (hidden.sin().sum() + out["uncertainty"]["total"].sum()).backward()
+    estimates = out["aleatoric_uncertainty"].sum() + out["token_aleatoric"].sum()
+    (hidden.sin().sum() + estimates).backward()
     return {"x": x.grad} | {name: p.grad for name, p in layer.named_parameters()}
 
 
@@ -55,19 +74,24 @@ def test_outputs_have_the_documented_shapes():
         "pass_features": (8, 5, 64, 512),
         "epistemic_uncertainty": (8,),
         "aleatoric_uncertainty": (8,),
+        "spread": (8,),
         "token_uncertainty": (8, 64),
+        "token_aleatoric": (8, 64),
+        "token_spread": (8, 64),
     }
-    torch.testing.assert_close(parts["total"], parts["epistemic"] + parts["aleatoric"])
+    assert {name: x.shape for name, x in parts.items()} == dict.fromkeys(
+        ("total", "epistemic", "aleatoric"), (8,)
+    )
 
 
 @both_kinds
 def test_layer_is_the_definition(learned):
     layer, x = make_layer(learned).eval(), torch.randn(2, 19, 32)
-    nn.init.normal_(layer.self_attn.averaging.position_bias, std=2)
+    set_random_bias(layer.self_attn.averaging)
     positions = positions_of(layer.self_attn.averaging, 19)
     exact = copy.deepcopy(layer).double()
     qkv = exact.self_attn.in_proj(x.double()).view(2, 19, 3, 4, 8).permute(2, 0, 3, 1, 4)
-    passes = oracle.passes(*qkv, positions, exact.self_attn.averaging.position_bias)
+    passes = oracle.passes(*qkv, positions, exact.self_attn.averaging.scaled_bias())
     passes = passes.transpose(2, 3).flatten(3)
 
     def rest(attended):
@@ -78,14 +102,14 @@ def test_layer_is_the_definition(learned):
         out = layer(x, return_uncertainty=True, return_passes=return_passes)
         torch.testing.assert_close(out["hidden_states"], rest(passes.mean(0)))
         variance = passes.var(0, correction=0).float()
-        torch.testing.assert_close(out["token_uncertainty"], variance.mean(2))
-        torch.testing.assert_close(out["epistemic_uncertainty"], variance.mean((1, 2)))
+        torch.testing.assert_close(out["token_spread"], variance.mean(2))
+        torch.testing.assert_close(out["spread"], variance.mean((1, 2)))
     torch.testing.assert_close(out["passes"], rest(passes).transpose(0, 1))
 
 
 @both_kinds
 def test_passes_differ_and_uncertainty_depends_on_the_input(learned):
-    out = make_layer(learned, n_positions=64).eval()(torch.randn(6, 64, 32), None, True, True)
+    out = used(make_layer(learned, n_positions=64)).eval()(torch.randn(6, 64, 32), None, True, True)
     assert (out["passes"][:, 1:] - out["passes"][:, :1]).abs().amax((0, 2, 3)).min() > 0.1
     for value in out["uncertainty"].values():
         assert value.min() > 0
@@ -95,8 +119,8 @@ def test_passes_differ_and_uncertainty_depends_on_the_input(learned):
 @both_kinds
 @pytest.mark.parametrize("options", [{"k_permutations": 1}, {"permutation_spread": 0}], ids=str)
 def test_zero_variance_has_finite_gradients(learned, options):
-    layer, x = make_layer(learned, **options), torch.randn(2, 12, 32)
-    assert not layer(x, return_uncertainty=True)["epistemic_uncertainty"].any()
+    layer, x = used(make_layer(learned, **options)), torch.randn(2, 12, 32)
+    assert not layer(x, return_uncertainty=True)["spread"].any()
     grads = gradients(layer, x, lambda x: layer(x, return_uncertainty=True))
     assert all(grad.isfinite().all() for grad in grads.values())
 
@@ -115,7 +139,8 @@ def test_asking_for_uncertainty_leaves_hidden_states_alone(training):
 @pytest.mark.parametrize("spread", [0.5, math.inf])
 @pytest.mark.parametrize("side", ["right", "left", "scattered"])
 def test_a_sample_ignores_its_batch_and_its_padding(learned, spread, side):
-    layer, sample = make_layer(learned, permutation_spread=spread).eval(), torch.randn(1, 13, 32)
+    layer = used(make_layer(learned, permutation_spread=spread)).eval()
+    sample = torch.randn(1, 13, 32)
     alone = layer(sample, return_uncertainty=True)
     where = {"right": torch.arange(13), "left": torch.arange(17, 30)}.get(side)
     where = torch.randperm(30)[:13].sort().values if where is None else where
@@ -123,7 +148,7 @@ def test_a_sample_ignores_its_batch_and_its_padding(learned, spread, side):
     x[1], mask[1, where] = math.nan, True
     x[1, where] = sample[0]
     padded = layer(x, mask, return_uncertainty=True)
-    for name in ("hidden_states", "token_uncertainty"):
+    for name in ("hidden_states", "token_uncertainty", "token_aleatoric", "token_spread"):
         torch.testing.assert_close(padded[name][1, where], alone[name][0])
         assert padded[name].isfinite().all()
     for name, value in alone["uncertainty"].items():
@@ -132,7 +157,8 @@ def test_a_sample_ignores_its_batch_and_its_padding(learned, spread, side):
 
 
 def test_padding_changes_no_gradient():
-    layer, x, mask = make_layer(dropout=0.0), torch.randn(2, 20, 32), lengths_mask(20, 11, 11)
+    layer, x = used(make_layer(dropout=0.0)), torch.randn(2, 20, 32)
+    mask = lengths_mask(20, 11, 11)
 
     def padded(x):
         out = layer(torch.where(mask[..., None], x, math.nan), mask, return_uncertainty=True)
@@ -162,17 +188,18 @@ def test_causal_masks_leak_no_later_content():
 
 @both_kinds
 def test_checkpointing_gives_the_same_gradients(learned):
-    layer, x, mask = make_layer(learned), torch.randn(2, 20, 32), lengths_mask(20, 20, 9)
+    layer, x, mask = used(make_layer(learned)), torch.randn(2, 20, 32), lengths_mask(20, 20, 9)
     expected = gradients(layer, x, lambda x: layer(x, mask, True))
     assert all(grad.any() for grad in expected.values())
 
+    names = ("hidden_states", "aleatoric_uncertainty", "token_aleatoric")
+
     def as_tensors(x):
         out = layer(x, mask, True)
-        return out["hidden_states"], out["uncertainty"]["total"]
+        return tuple(out[name] for name in names)
 
     def reentrant(x):
-        hidden, total = checkpoint(as_tensors, x, use_reentrant=True)
-        return {"hidden_states": hidden, "uncertainty": {"total": total}}
+        return dict(zip(names, checkpoint(as_tensors, x, use_reentrant=True), strict=True))
 
     recommended = gradients(
         layer, x, lambda x: checkpoint(layer, x, mask, True, use_reentrant=False)
@@ -213,7 +240,7 @@ def test_tiny_inputs(shape, training):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
 def test_other_precisions(dtype):
-    layer, x, mask = make_layer().eval(), torch.randn(2, 12, 32), lengths_mask(12, 12, 5)
+    layer, x, mask = used(make_layer()).eval(), torch.randn(2, 12, 32), lengths_mask(12, 12, 5)
     expected = layer(x, mask, True)
     options = {"atol": 0.1, "rtol": 0, "check_dtype": False}
     if dtype != torch.float64:
@@ -227,7 +254,7 @@ def test_other_precisions(dtype):
 @both_kinds
 def test_compile_and_export_equal_eager(learned):
     torch.compiler.reset()
-    layer = make_layer(learned)
+    layer = used(make_layer(learned))
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     for n in (12, 21):
         x, mask = torch.randn(2, n, 32), lengths_mask(n, n, 5)

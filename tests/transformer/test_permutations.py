@@ -148,7 +148,7 @@ def test_parameter_groups_cover_each_trained_parameter_once():
     groups = torch.optim.AdamW(parameter_groups(model, bias_lr=0.5), lr=0.003).param_groups
     assert [(g["name"], g["lr"], g["weight_decay"]) for g in groups] == [
         ("weights", 0.003, 0.01),
-        ("permutations", 0.1, 0),
-        ("position_bias", 0.5, 0),
+        ("permutations", 0.1 / 64, 0),
+        ("position_bias", 0.5 / 32, 0),
     ]
     assert [len(g["params"]) for g in groups] == [len(list(model.parameters())) - 4, 1, 2]

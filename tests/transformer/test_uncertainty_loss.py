@@ -1,12 +1,18 @@
+import math
+
 import pytest
 import torch
 from torch import nn
 
 from bayesian_transformer import BayesianExpectationTransformerLayer, uncertainty_loss
+from bayesian_transformer.calibration import error_auroc
+from tests.transformer.test_layer import lengths_mask, make_layer
+
+pytest.importorskip("sklearn")
 
 
-def parts(total):
-    return {"epistemic": torch.full_like(total, 0.1), "aleatoric": total - 0.1}
+def parts(estimate):
+    return {"epistemic": torch.full_like(estimate, 5.0), "aleatoric": estimate}
 
 
 def test_it_is_least_at_the_mean_loss():
@@ -34,14 +40,52 @@ def test_it_teaches_a_layer_which_samples_are_noisy():
     optimizer = torch.optim.Adam([*layer.parameters(), *head.parameters()], 1e-2)
     noisy = torch.arange(32) % 2 == 0
     for _ in range(60):
-        x = torch.randn(32, 6, 16) + noisy[:, None, None] * torch.linspace(-1, 1, 16)
+        x = torch.randn(32, 6, 16) + (noisy[:, None, None].float() - 0.5) * torch.linspace(
+            -1, 1, 16
+        )
         out = layer(x, return_uncertainty=True)
         losses = (head(out["hidden_states"].mean(1))[:, 0] - noisy * torch.randn(32)).square()
         optimizer.zero_grad()
         (losses.mean() + 0.05 * uncertainty_loss(out["uncertainty"], losses=losses)).backward()
         optimizer.step()
-    total = layer.eval()(x, return_uncertainty=True)["uncertainty"]["total"]
-    assert total[noisy].mean() > 3 * total[~noisy].mean()
+    found = layer.eval()(x, return_uncertainty=True)["uncertainty"]
+    assert found["aleatoric"][noisy].mean() > 3 * found["aleatoric"][~noisy].mean()
+    assert error_auroc(found["total"], noisy) > error_auroc(found["epistemic"], noisy) + 0.2
+    strange = layer(x + 4 * torch.randn(16), return_uncertainty=True)["uncertainty"]["total"]
+    assert strange.min() > found["total"].median()
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e3])
+def test_the_estimate_has_no_floor(scale):
+    layer = make_layer(permutation_spread=math.inf)
+    optimizer, x = torch.optim.Adam(layer.statistics.parameters(), 0.1), torch.randn(4, 6, 32)
+    for _ in range(60):
+        out = layer(x, return_uncertainty=True)
+        optimizer.zero_grad()
+        uncertainty_loss(out, losses=torch.full((4,), scale)).backward()
+        optimizer.step()
+    estimate = out["aleatoric_uncertainty"].mean().item()
+    assert estimate < 0.1 * out["spread"].min() if scale < 1 else estimate > min(scale, 20) / 2
+
+
+def test_losses_by_token_teach_which_tokens_are_noisy_and_skip_padding():
+    layer, real = make_layer(False, dropout=0.0), lengths_mask(10, *[10, 6] * 8)
+    optimizer = torch.optim.Adam(layer.parameters(), 1e-2)
+    for _ in range(40):
+        x = torch.randn(16, 10, 32)
+        noisy = x[..., 0] > 0
+        losses = torch.where(noisy, 2.0, 0.1).masked_fill(~real, math.nan)
+        out = layer(x, real, return_uncertainty=True)
+        optimizer.zero_grad()
+        uncertainty_loss(out, losses=losses).backward()
+        optimizer.step()
+    assert error_auroc(out["token_aleatoric"][real], noisy[real]) > 0.9
+    assert error_auroc(out["token_uncertainty"][real], noisy[real]) > 0.75
+    assert out["aleatoric_uncertainty"].mean().item() == pytest.approx(1.05, abs=0.2)
+    logits = torch.randn(16, 10, 3)
+    each = uncertainty_loss(out, logits, reduction="none")
+    assert each[real].all() and not each[~real].any()
+    torch.testing.assert_close(uncertainty_loss(out, logits), each[real].mean())
 
 
 @pytest.mark.parametrize(
@@ -51,6 +95,8 @@ def test_it_teaches_a_layer_which_samples_are_noisy():
         ({"logits": torch.ones(2, 2), "losses": torch.ones(2)}, "got both"),
         ({"logits": torch.ones(2, 1)}, r"logits has shape \(2, 1\)"),
         ({"losses": torch.tensor(1.0)}, r"losses has shape \(\)"),
+        ({"losses": torch.ones(3)}, r"losses has shape \(3,\)"),
+        ({"losses": torch.ones(2, 5)}, "pass out itself"),
         ({"losses": -torch.ones(2)}, "losses holds -1"),
         ({"reduction": "sum"}, "reduction is 'sum'"),
         ({"uncertainty": torch.ones(2)}, "uncertainty is a Tensor"),

@@ -12,6 +12,7 @@ from bayesian_transformer import (
     record_uncertainty,
 )
 from tests.backends import assert_close_to_oracle
+from tests.transformer.test_layer import set_random_bias, used
 
 SMALL = {"k_permutations": 2, "radius": 2, "n_positions": 8, "permutation_spread": 2.0}
 # Whether it trains, whether its orders are learned, and what else is asked for or set.
@@ -32,7 +33,7 @@ def results(layer, x, real, options):
             out = {"hidden_states": layer(x, None, ~real, is_causal=True)} | records[0]
     else:
         out = layer(x, real, return_uncertainty=True, **options)
-    del out["uncertainty"]  # its parts are there under other names
+    out["total"] = out.pop("uncertainty")["total"]  # the other two are there under other names
     weights = torch.Generator().manual_seed(2)
     loss = sum(
         (y * torch.randn(y.shape, generator=weights).bfloat16().to(y)).sum() for y in out.values()
@@ -51,8 +52,8 @@ def check_layer(target, case, n, dtype=torch.float32):
         layer = BayesianExpectationTransformerLayer({"d_model": 16, "n_heads": 2} | settings)
     if target.device != "cpu" or dtype != torch.float32:
         layer.dropout.p = 0.0  # PyTorch draws it there, with other masks than the reference's
-    torch.nn.init.normal_(layer.self_attn.averaging.position_bias, std=2)
-    layer.train(training).to(target.device, dtype)
+    set_random_bias(layer.self_attn.averaging)
+    used(layer).train(training).to(target.device, dtype)
     real = torch.rand(3, n) < torch.tensor([[2], [0.6], [0]])
     x = torch.randn(3, n, 16).masked_fill(~real[..., None], math.nan).to(target.device, dtype)
     real = real.to(target.device)

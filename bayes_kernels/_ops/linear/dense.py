@@ -22,7 +22,7 @@ class DenseOp(Op[P]):
         return None if all(map(_is_ordinary, p[1:3])) else "a tensor subclass"
 
     def suits_kernels(self, p: P) -> bool:
-        return not _is_narrow(p[0])
+        return not is_narrow(p[0])
 
     def backward(
         self, kernels: Any, p: P, saved: Tensor, upstream: Optionals, grads: Tensors
@@ -31,7 +31,7 @@ class DenseOp(Op[P]):
 
     def run(self, p: P, backend: str | None) -> Tensors:
         """16 bits are faster in PyTorch, so only a kernel that was named takes them, in fp32."""
-        if not _is_narrow(p[0]):
+        if not is_narrow(p[0]):
             return super().run(p, backend)
         chosen, p = self.choose(p, backend, torch.float32), self.checked(p, _is_autocast(p[0]))
         if chosen in backends.IN_PYTORCH:
@@ -44,7 +44,7 @@ def _is_autocast(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
-def _is_narrow(x: Tensor) -> bool:
+def is_narrow(x: Tensor) -> bool:
     return x.dtype in _HALVES or (x.dtype == torch.float32 and _is_autocast(x))
 
 

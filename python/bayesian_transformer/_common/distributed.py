@@ -19,6 +19,11 @@ def own_key(device: torch.device) -> Tensor:
     return key ^ dist.get_rank() if _active() else key
 
 
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP manages the module. Inside `forward`, its parameters do not show it."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 def whole(parameter: Tensor) -> Tensor:
     """Gathers a parameter that FSDP keeps sharded outside `forward`. Every rank must call this."""
     return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
@@ -36,11 +41,11 @@ def assign(parameter: Tensor, value: Tensor) -> None:
     parameter.copy_(value)
 
 
-def tie(x: Tensor, module: nn.Module) -> Tensor:
-    """x, with a zero gradient to the module's parameters in case the loss does not use them.
+def tie(x: Tensor, *modules: nn.Module) -> Tensor:
+    """x, with a zero gradient to the modules' parameters in case the loss does not use them.
 
     DistributedDataParallel waits for a gradient to every parameter.
     """
     if not _active() or not torch.is_grad_enabled():
         return x
-    return x + sum(p.flatten()[:0].sum() for p in module.parameters())
+    return x + sum(p.flatten()[:0].sum() for module in modules for p in module.parameters())

@@ -33,6 +33,13 @@ class Texts:
         ]
         return Texts(ids, self.labels, self.strings)
 
+    def windows(self, length: int) -> "Texts":
+        """A run of so many tokens from each longer text, placed by torch's generator."""
+        spare = torch.tensor([max(len(x) - length, 0) for x in self.ids])
+        starts = (torch.rand(len(spare), dtype=torch.float64) * (spare + 1)).long().tolist()
+        ids = [x[start : start + length] for x, start in zip(self.ids, starts, strict=True)]
+        return Texts(ids, self.labels, self.strings)
+
     def split(self, share: float) -> tuple["Texts", "Texts"]:
         """The rest, and the first `share` of each class, both in file order.
 

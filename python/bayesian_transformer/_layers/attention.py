@@ -7,16 +7,14 @@ from torch import Tensor, nn
 from bayesian_transformer._layers.averaging import PermutationAveraging
 from bayesian_transformer._layers.config import Architecture, BayesianLayerConfig, Wanted
 from bayesian_transformer._layers.masks import Masks
-from bayesian_transformer._layers.moments import pass_moments
 from bayesian_transformer._layers.stage import Stage
 
 
 class Attended(NamedTuple):
     """The attention's results before `out_proj`, with zeros at padding."""
 
-    mean: Tensor  # (B, n, d), as is the variance
-    variance: Tensor | None
-    passes: Tensor | None  # (k, B, n, d)
+    tokens: Tensor  # the passes, (k, B, n, d), if they are wanted; or else their mean, (B, n, d)
+    variance: Tensor | None  # beside the mean
     weights: Tensor | None  # (B, H, n, n)
 
 
@@ -52,11 +50,10 @@ class SelfAttention(nn.Module):
         reduce = "none" if wanted.passes else "mean_var" if wanted.uncertainty else "mean"
         out = self.averaging(query, key, value, masks, reduce, draw, masks.real)
         if wanted.passes:
-            passes = _merge_heads(out)
-            return Attended(*pass_moments(passes.transpose(0, 1)), passes, weights)
+            return Attended(_merge_heads(out), None, weights)
         if wanted.uncertainty:
-            return Attended(_merge_heads(out[0]), _merge_heads(out[1]), None, weights)
-        return Attended(_merge_heads(out), None, None, weights)
+            return Attended(_merge_heads(out[0]), _merge_heads(out[1]), weights)
+        return Attended(_merge_heads(out), None, weights)
 
 
 def _accept_torch_names(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -1,6 +1,6 @@
 """Attention averaged over token orders: the position bias, and where the orders come from."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +8,15 @@ from torch import Tensor, nn
 from bayes_kernels import permuted_attention
 from bayes_kernels._private import jittered_orders, matched_orders, repeated_orders
 from bayesian_transformer._common import distributed
+from bayesian_transformer._common.versioned import VersionedModule
 from bayesian_transformer._layers.config import BayesianLayerConfig
 from bayesian_transformer._layers.generator import LearnedPermutationGenerator
 from bayesian_transformer._layers.masks import Masks
 
 _BIAS_PEAK = 6.0
+# The bias and the logits must move by whole units, and Adam moves a parameter by about its rate
+# each step. So the parameters hold them in these larger units. Stored states rely on the values.
+BIAS_UNIT, LOGIT_UNIT = 32.0, 64.0
 
 
 class Draw(NamedTuple):
@@ -23,10 +27,12 @@ class Draw(NamedTuple):
     relaxed: Tensor | None = None
 
 
-class PermutationAveraging(nn.Module):
+class PermutationAveraging(VersionedModule):
     """Takes projected queries, keys and values, so that any attention module can hold one."""
 
     eval_key: Tensor
+    spread: Tensor  # the bits of a float64, which no cast rounds
+    _FORMAT_VERSION = 2  # 1 had no version of its own, no spread, and units of 1
 
     def __init__(self, config: BayesianLayerConfig) -> None:
         super().__init__()
@@ -34,21 +40,58 @@ class PermutationAveraging(nn.Module):
         self.dropout_p = config.dropout
         self.position_bias = nn.Parameter(torch.empty(config.n_heads, 2 * config.radius + 1))
         self.register_buffer("eval_key", torch.empty(4))
+        self.register_buffer("spread", torch.empty(1, dtype=torch.int64))
         self.generator = None
         if config.use_learned_permutations:
             self.generator = LearnedPermutationGenerator(
                 config.n_positions, config.k_permutations, config.perm_temperature
             )
             self.generator._spread = config.permutation_spread
+            self.generator._unit = LOGIT_UNIT
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        distributed.assign(
-            self.position_bias, _peaked_bias(self.config.n_heads, self.config.radius)
-        )
+        super().reset_parameters()
+        self.set_peaks(_BIAS_PEAK)
         self.eval_key.random_(256)
+        self.spread.copy_(self._own_spread())
         if self.generator is not None:
             self.generator.reset_parameters()
+
+    def set_peaks(self, height: float) -> None:
+        """Head by head, a peak at offset -1, +1, -2, ...: without one, every pass is the same."""
+        radius = self.config.radius
+        turn = torch.arange(self.config.n_heads) % max(2 * radius, 1)
+        offsets = (turn // 2 + 1) * (2 * (turn % 2) - 1)
+        peaks = torch.arange(-radius, radius + 1) == offsets.unsqueeze(1)
+        distributed.assign(self.position_bias, peaks * (height / BIAS_UNIT))
+
+    def scaled_bias(self) -> Tensor:
+        """(H, 2R + 1), as it is added to the scores."""
+        return self.position_bias * BIAS_UNIT
+
+    def _stored_version(self, state: dict[str, Any], prefix: str) -> int:
+        first = f"{prefix}eval_key" in state and f"{prefix}format_version" not in state
+        return 1 if first else super()._stored_version(state, prefix)
+
+    def _prepare_to_load(self, state: dict[str, Any], prefix: str, version: int) -> None:
+        for name, unit in (("position_bias", BIAS_UNIT), ("generator.logits", LOGIT_UNIT)):
+            if version < 2 and prefix + name in state:
+                state[prefix + name] = state[prefix + name] / unit
+        stored, own = state.get(f"{prefix}spread"), self._own_spread()
+        if stored is not None and not stored.is_meta and self.generator is None:
+            if not torch.equal(stored.cpu(), own):
+                raise ValueError(
+                    f"the saved layer samples its orders with permutation_spread="
+                    f"{stored.cpu().view(torch.float64).item()}, and this one with "
+                    f"{self.config.permutation_spread}; expected the same"
+                )
+        elif version < 2:
+            state[f"{prefix}spread"] = own
+
+    def _own_spread(self) -> Tensor:
+        spread = self.config.permutation_spread
+        return torch.tensor([spread], dtype=torch.float64, device="cpu").view(torch.int64)
 
     def forward(
         self,
@@ -69,7 +112,7 @@ class PermutationAveraging(nn.Module):
             key,
             value,
             positions,
-            self.position_bias,
+            self.scaled_bias(),
             masks.attention,
             self.dropout_p if self.training else 0.0,
             masks.causal,
@@ -84,7 +127,7 @@ class PermutationAveraging(nn.Module):
         """(B, H, n, n), before dropout: what the passes make of one-hot values, d at a time."""
         n, d = query.shape[2:]
         one_hot = torch.eye(n, n + d, dtype=query.dtype, device=query.device)
-        rest = (draw.positions, self.position_bias, masks.attention, 0.0, masks.causal)
+        rest = (draw.positions, self.scaled_bias(), masks.attention, 0.0, masks.causal)
         values = (one_hot[:, start : start + d] for start in range(0, max(n, 1), d))
         parts = [
             permuted_attention(query, key, value.expand_as(query), *rest, query_mask=masks.real)
@@ -103,16 +146,9 @@ class PermutationAveraging(nn.Module):
             key = distributed.own_key(self.eval_key.device) if self.training else self.eval_key
             return Draw(jittered_orders(key, k, self.config.permutation_spread, n, real).positions)
         if not self.training:
-            return Draw(matched_orders(self.generator.logits, self.eval_key, n, real).positions)
+            return Draw(matched_orders(self.generator.scores(), self.eval_key, n, real).positions)
         drawn = self.generator(1, hard=True).squeeze(1)
         slots = drawn.argmax(2)
         relaxed = drawn.gather(2, slots.unsqueeze(1).expand_as(drawn))  # P @ P.detach().mT
         positions, ranks = repeated_orders(slots, n, real)
         return Draw(positions, ranks.expand(batch, n), relaxed)
-
-
-def _peaked_bias(heads: int, radius: int) -> Tensor:
-    """Head by head, a peak at offset -1, +1, -2, ...: without one, every pass is the same."""
-    turn = torch.arange(heads) % max(2 * radius, 1)
-    offsets = (turn // 2 + 1) * (2 * (turn % 2) - 1)
-    return _BIAS_PEAK * (torch.arange(-radius, radius + 1) == offsets.unsqueeze(1))

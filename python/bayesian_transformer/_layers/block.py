@@ -1,19 +1,28 @@
 """The computation of a Bayesian encoder layer, whatever interface it is given."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bayes_kernels._private import in_pieces, token_peaks, zero_padding
+from bayes_kernels._private import (
+    Batch,
+    distance_scores,
+    in_pieces,
+    observe,
+    pass_summary,
+    zero_padding,
+)
 from bayesian_transformer._common import distributed
 from bayesian_transformer._common.versioned import VersionedModule
-from bayesian_transformer._layers.attention import Attended, SelfAttention
+from bayesian_transformer._layers.attention import SelfAttention
 from bayesian_transformer._layers.config import Architecture, BayesianLayerConfig, Wanted
 from bayesian_transformer._layers.masks import Masks
+from bayesian_transformer._layers.moments import pass_moments
 from bayesian_transformer._layers.stage import Stage
 from bayesian_transformer._layers.statistics import StatisticsEncoderV2
-from bayesian_transformer._layers.uncertainty import summarise
+from bayesian_transformer._layers.uncertainty import RunningMoments, TokenHead
 
 _BY_PASS = {"hidden_states": "passes", "features": "pass_features"}
 
@@ -24,6 +33,7 @@ class BayesianBlock(VersionedModule):
     It has an attention half and a feed-forward half. A subclass may replace the second.
     """
 
+    _FORMAT_VERSION = 2  # 1 had no running moments and no token head
     _narrows = True  # whether the feed-forward half comes back to d_model, by linear2 and norm2
 
     def __init__(self, config: BayesianLayerConfig, architecture: Architecture) -> None:
@@ -42,12 +52,19 @@ class BayesianBlock(VersionedModule):
             self.norm2 = nn.LayerNorm(config.d_model, eps, bias=bias)
         self.dropout = nn.Dropout(config.dropout)
         # Without dropout, asking for uncertainty draws no random number that a later layer would.
-        self.statistics = StatisticsEncoderV2(config.d_model, 0.0, d_features=config.d_ff)
+        self.statistics = StatisticsEncoderV2(
+            config.d_model, 0.0, d_features=config.d_ff, width=config.loss_head_width
+        )
+        nn.init.zeros_(self.statistics.head.weight)
+        nn.init.zeros_(self.statistics.head.bias)
+        self.token_head = TokenHead(config.d_model)
+        self.moments = RunningMoments(config.d_model)
 
     def reset_parameters(self) -> None:
-        """Restarts the position bias and the permutations. Submodules reset their own weights."""
+        """Restarts the position bias, the permutations and the running moments."""
         super().reset_parameters()
         self.self_attn.averaging.reset_parameters()
+        self.moments.reset_parameters()
 
     def anneal_temperature(self) -> None:
         """Call once an epoch. With sampled permutations it does nothing."""
@@ -60,6 +77,17 @@ class BayesianBlock(VersionedModule):
         if generator is None:
             return {"permutation_collapse": torch.zeros((), device=self.format_version.device)}
         return {"permutation_collapse": generator.get_regularization_loss()}
+
+    def _prepare_to_load(self, state: dict[str, Any], prefix: str, version: int) -> None:
+        if (head := state.get(f"{prefix}statistics.head.weight")) is not None and head.dim() == 2:
+            self.config = dataclasses.replace(self.config, loss_head_width=head.shape[1])
+        if (
+            version < 2
+            and (trained := state.get(f"{prefix}statistics.log_temperature")) is not None
+        ):
+            state[f"{prefix}moments.state"] = self.moments.for_stored_head(trained)
+            for name, weight in self.token_head.named_parameters(f"{prefix}token_head"):
+                state[name] = trained.new_zeros(weight.shape)
 
     def _check_input(self, name: str, x: Tensor, dims: tuple[int, ...]) -> None:
         if not isinstance(x, Tensor) or not x.is_floating_point():
@@ -75,17 +103,21 @@ class BayesianBlock(VersionedModule):
         """The forward pass of (B, n, d_model) tokens. Padding may hold anything, and ends as 0."""
         real = masks.real
         if self.training:
-            x = distributed.tie(x, self.statistics)
-        tokens = self.norm1(zero_padding(x, real)) if self.norm_first else x
-        attended = self.self_attn(tokens, masks, wanted)
-        # The mean goes first, so that its dropout does not depend on what else is asked for.
-        out: dict[str, Any] = self._after_attention(x, attended.mean, real, wanted)
-        if wanted.passes:
-            out |= self._after_each_pass(x, attended.passes, real, wanted)
+            x = distributed.tie(x, self.statistics, self.token_head)
+        normed = self.norm1(zero_padding(x, real)) if self.norm_first else x
+        attended = self.self_attn(normed, masks, wanted)
+        out: dict[str, Any] = (
+            self._after_passes(x, attended.tokens, real, wanted)
+            if wanted.passes
+            else self._after_attention(x, attended.tokens, attended.variance, real, wanted)
+        )
+        batch = Batch(self.moments.state, out.pop("tokens", out["hidden_states"]), real, None, None)
         if wanted.weights:
             out["attention_weights"] = attended.weights
         if wanted.uncertainty:
-            out |= self._uncertainty(attended, out.pop("peaks"), real)
+            batch = self._add_uncertainty(out, batch)
+        if self.training:
+            observe(batch, distributed.is_sharded(self))
         return out
 
     def _attention_half(self, x: Tensor, attended: Tensor, real: Tensor | None) -> Tensor:
@@ -95,48 +127,67 @@ class BayesianBlock(VersionedModule):
     def _feed_forward_half(
         self, x: Tensor, real: Tensor | None, wanted: Wanted
     ) -> dict[str, Tensor]:
-        """`hidden_states`; on request the activations, and their `peaks` for the uncertainty."""
+        """`hidden_states` and the `features`; and the `tokens` to score, if those are others."""
         widen, narrow = self._feed_forward_stages()
         features = widen(self.norm2(x) if self.norm_first else x, real)
         if not widen.relu:
             features = self.activation(features)
             if wanted.features or wanted.uncertainty:
                 features = zero_padding(features, real)
-        out = {"hidden_states": narrow(features, real, residual=x)}
-        if wanted.features:
-            out["features"] = features
-        if wanted.uncertainty:
-            out["peaks"] = token_peaks(features)
-        return out
+        return {"hidden_states": narrow(features, real, residual=x), "features": features}
 
-    def _uncertainty(
-        self, attended: Attended, peaks: Tensor, real: Tensor | None
-    ) -> dict[str, Any]:
-        assert attended.variance is not None
-        return summarise(self.statistics, attended.mean, attended.variance, peaks, real)
+    def _summary(
+        self, mean: Tensor, variance: Tensor, features: Tensor, real: Tensor | None
+    ) -> dict[str, Tensor]:
+        return pass_summary(mean, variance, features, real)._asdict()
 
     def _after_attention(
-        self, x: Tensor, attended: Tensor, real: Tensor | None, wanted: Wanted
+        self, x: Tensor, mean: Tensor, variance: Tensor | None, real: Tensor | None, wanted: Wanted
     ) -> dict[str, Tensor]:
-        def halves(x: Tensor, attended: Tensor, real: Tensor | None) -> dict[str, Tensor]:
-            return self._feed_forward_half(self._attention_half(x, attended, real), real, wanted)
+        def halves(x: Tensor, mean: Tensor, variance: Any, real: Any) -> dict[str, Tensor]:
+            out = self._feed_forward_half(self._attention_half(x, mean, real), real, wanted)
+            features = out["features"] if wanted.features else out.pop("features")
+            return out if variance is None else out | self._summary(mean, variance, features, real)
 
         # Pieces would change dropout's masks and show to hooks; kept features gain nothing.
         if self.training or wanted.features or not self._is_token_wise():
-            return halves(x, attended, real)
-        return in_pieces(halves, self.linear1.out_features, x, attended, real)
+            return halves(x, mean, variance, real)
+        return in_pieces(halves, self.linear1.out_features, x, mean, variance, real)
 
-    def _after_each_pass(
+    def _after_passes(
         self, x: Tensor, passes: Tensor, real: Tensor | None, wanted: Wanted
     ) -> dict[str, Tensor]:
         """The (k, B, n, d_model) passes go on as one batch, and come out as (B, k, ...)."""
+        mean, variance = pass_moments(passes.transpose(0, 1))
+        # The mean goes first, so that its dropout does not depend on what else is asked for.
+        of_mean = self._after_attention(
+            x, mean, variance if wanted.uncertainty else None, real, wanted
+        )
         k, batch = passes.shape[:2]
         real, wanted = None if real is None else real.repeat(k, 1), Wanted(features=wanted.features)
-        out = self._after_attention(x.repeat(k, 1, 1), passes.flatten(0, 1), real, wanted)
-        return {
-            _BY_PASS[name]: y.unflatten(0, (k, batch)).transpose(0, 1).contiguous()
-            for name, y in out.items()
+        out = self._after_attention(x.repeat(k, 1, 1), passes.flatten(0, 1), None, real, wanted)
+        return of_mean | {
+            theirs: out[name].unflatten(0, (k, batch)).transpose(0, 1).contiguous()
+            for name, theirs in _BY_PASS.items()
+            if name in out
         }
+
+    def _add_uncertainty(self, out: dict[str, Any], batch: Batch) -> Batch:
+        """Turns the summary in `out` into scores. Returns the batch with the heads' estimates."""
+        aleatoric = self.statistics._encode(out.pop("moments"), out.pop("peaks"))["uncertainty"]
+        by_token = self.token_head(batch.tokens, batch.mask)
+        batch = batch._replace(estimate=aleatoric, token_estimate=by_token)
+        total, epistemic, out["token_uncertainty"] = distance_scores(batch)
+        out["epistemic_uncertainty"], out["aleatoric_uncertainty"] = epistemic, aleatoric
+        out["uncertainty"] = {"total": total, "epistemic": epistemic, "aleatoric": aleatoric}
+        out["token_aleatoric"] = by_token
+        if not self.training:
+            return batch
+        # Only a loss on a head moves these two from 0, and until then its estimates do not count.
+        return batch._replace(
+            estimate=aleatoric * (self.statistics.log_temperature != 0),
+            token_estimate=by_token * (self.token_head.bias != 0),
+        )
 
     def _projection(self) -> Stage:
         norm = None if self.norm_first else self.norm1

@@ -27,6 +27,7 @@ class BayesianLayerConfig:
     use_learned_permutations: bool = True
     n_positions: int = 64
     perm_temperature: float = 1.0
+    loss_head_width: int = 8
 
     def __post_init__(self) -> None:
         d_model = validate.count("d_model", self.d_model)
@@ -40,6 +41,7 @@ class BayesianLayerConfig:
             "permutation_spread": validate.number("permutation_spread", self.permutation_spread, 0),
             "n_positions": validate.count("n_positions", self.n_positions),
             "perm_temperature": validate.positive("perm_temperature", self.perm_temperature),
+            "loss_head_width": validate.count("loss_head_width", self.loss_head_width),
         }
         for name, value in resolved.items():
             object.__setattr__(self, name, value)

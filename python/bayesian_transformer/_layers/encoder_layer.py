@@ -55,7 +55,7 @@ class BayesianEncoderLayer(BayesianBlock):
             super().__init__(to_config(sizes | options), architecture)
         self.to(device=device, dtype=dtype)
         self._records: list[dict[str, Any]] | None = None
-        self._record_weights = False
+        self._recorded = Wanted()
 
     @classmethod
     def from_torch(
@@ -63,7 +63,7 @@ class BayesianEncoderLayer(BayesianBlock):
     ) -> "BayesianEncoderLayer":
         """A copy of the layer with a zero position bias, and so with the same outputs.
 
-        The passes stay equal until the bias has learned: see `parameter_groups`.
+        The passes stay equal until the bias has learned.
         """
         if not isinstance(layer, nn.TransformerEncoderLayer):
             raise TypeError(
@@ -114,8 +114,7 @@ class BayesianEncoderLayer(BayesianBlock):
         batched, batch_first = src.dim() == 3, self.self_attn.batch_first
         x = src.unsqueeze(0) if not batched else src if batch_first else src.transpose(0, 1)
         masks = self._read_masks(x, batched, src_mask, src_key_padding_mask, bool(is_causal))
-        wanted = Wanted(uncertainty=self._records is not None, weights=self._record_weights)
-        out = self._run(x, masks, wanted)
+        out = self._run(x, masks, self._recorded)
         hidden = out.pop("hidden_states")
         if self._records is not None:
             self._records.append(out)
@@ -169,24 +168,25 @@ def _check_mask(name: str, mask: Tensor, shapes: list[tuple[int, ...]]) -> None:
 
 @contextlib.contextmanager
 def record_uncertainty(
-    model: nn.Module, *, attention_weights: bool = False
+    model: nn.Module, *, attention_weights: bool = False, passes: bool = False
 ) -> Iterator[list[dict[str, Any]]]:
     """Yields a list that gains a dict for each call of a `BayesianEncoderLayer` in the model.
 
     Each dict has the uncertainty entries of `BayesianExpectationTransformerLayer`, batch first
     whatever the layout. With `attention_weights` it also has their mean over passes, (B, H, n, n),
-    before dropout and without a gradient. The model is changed while the block runs, so do not
-    call it from another thread meanwhile.
+    before dropout and without a gradient, and with `passes` the layer's output for each pass,
+    (B, k, n, d_model). The model is changed while the block runs, so do not call it from another
+    thread meanwhile.
     """
     layers = [module for module in model.modules() if isinstance(module, BayesianEncoderLayer)]
     if not layers:
         raise ValueError(f"model is a {type(model).__name__} with no BayesianEncoderLayer in it")
-    before = [(layer._records, layer._record_weights) for layer in layers]
+    before = [(layer._records, layer._recorded) for layer in layers]
     records: list[dict[str, Any]] = []
     for layer in layers:
-        layer._records, layer._record_weights = records, attention_weights
+        layer._records, layer._recorded = records, Wanted(True, passes, weights=attention_weights)
     try:
         yield records
     finally:
         for layer, state in zip(layers, before, strict=True):
-            layer._records, layer._record_weights = state
+            layer._records, layer._recorded = state

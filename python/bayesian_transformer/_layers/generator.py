@@ -20,8 +20,8 @@ _SHORTEST = 8  # the shortest sequence whose passes the regulariser keeps apart
 class LearnedPermutationGenerator(VersionedModule):
     """k distributions over permutations of `n_positions` tokens, which start uniform.
 
-    `logits[m, i, s]` scores putting token i in slot s in pass m. They learn only at a rate of
-    their own: see `parameter_groups`.
+    `scores()[m, i, s]` is the logit of putting token i in slot s in pass m. By itself, a generator
+    wants an Adam rate near 0.1, as `parameter_groups` gives it.
     """
 
     tau: Tensor
@@ -41,6 +41,7 @@ class LearnedPermutationGenerator(VersionedModule):
         self.anneal_rate = validate.number("anneal_rate", anneal_rate, 0)
         self._first_temperature = validate.positive("temperature", temperature)
         self._spread = math.inf  # a layer starts its generator near the true order
+        self._unit = 1.0  # of `logits`; a layer makes it larger
         self.logits = nn.Parameter(torch.zeros(k_permutations, n_positions, n_positions))
         self.register_buffer("tau", torch.tensor(self._first_temperature))
 
@@ -49,7 +50,7 @@ class LearnedPermutationGenerator(VersionedModule):
         super().reset_parameters()
         index = torch.arange(self.n_positions, device=self.tau.device)
         logits = -(index - index.unsqueeze(1)).abs() / max(self._spread, 0.01)
-        distributed.assign(self.logits, logits)
+        distributed.assign(self.logits, logits / self._unit)
         self.tau.fill_(self._first_temperature)
 
     @property
@@ -60,12 +61,15 @@ class LearnedPermutationGenerator(VersionedModule):
     def temperature(self, value: float) -> None:
         self.tau.fill_(validate.positive("temperature", value))
 
+    def scores(self) -> Tensor:
+        return distributed.whole(self.logits) * self._unit
+
     def forward(self, batch_size: int = 1, hard: bool = True) -> Tensor:
         """(k, batch_size, n, n) independent samples. Hard ones have the soft ones' gradient."""
         count = validate.count("batch_size", batch_size, 0)
         key = distributed.own_key(self.tau.device)
         # A copy of the temperature, which annealing or DDP may write to before the backward pass.
-        drawn = keyed_gumbel_sinkhorn(self.logits, key, count, self.tau.clone(), hard)
+        drawn = keyed_gumbel_sinkhorn(self.scores(), key, count, self.tau.clone(), hard)
         return drawn.transpose(0, 1).contiguous()
 
     def anneal_temperature(self) -> None:
@@ -75,7 +79,7 @@ class LearnedPermutationGenerator(VersionedModule):
 
     def _overlap(self) -> Tensor:
         """For each token, roughly the chance that two different passes put it in the same slot."""
-        marginals = sinkhorn(distributed.whole(self.logits).float(), tau=_MARGINAL_TAU)
+        marginals = sinkhorn(self.scores().float(), tau=_MARGINAL_TAU)
         pairs = self.k_permutations * (self.k_permutations - 1)
         shared = marginals.sum(0).square() - marginals.square().sum(0)
         return shared.sum(1) / max(pairs, 1)
@@ -96,7 +100,7 @@ class LearnedPermutationGenerator(VersionedModule):
 
         `diversity`: the share of tokens that two passes place differently (0 when k = 1).
         """
-        soft = sinkhorn(distributed.whole(self.logits).float(), tau=self.temperature)
+        soft = sinkhorn(self.scores().float(), tau=self.temperature)
         return {
             "temperature": self.temperature,
             "hardness": soft.amax(-1).mean().clamp(max=1).item(),

@@ -12,7 +12,7 @@ from bayesian_transformer._layers.masks import Masks, read_mask
 
 
 class BayesianExpectationTransformerLayer(BayesianBlock):
-    """An encoder layer that averages attention over k token orders, and reports their spread.
+    """An encoder layer that averages attention over k token orders, and scores its uncertainty.
 
     After "LLMs are Bayesian, in Expectation, not in Realization" (arXiv 2507.11768).
     `config` is a dict or a dataclass with the keys of `BayesianLayerConfig`.
@@ -34,9 +34,9 @@ class BayesianExpectationTransformerLayer(BayesianBlock):
         Args:
             mask: (B, n) with 1 for a real token and 0 for padding; or a 3-D or 4-D mask that
                 broadcasts to (B, n, n) or (B, H, n, n), where 1 attends and a float is additive.
-            return_uncertainty: adds `epistemic_uncertainty` and `aleatoric_uncertainty` (B,),
-                `token_uncertainty` (B, n), and `uncertainty`, a dict of `total`, `epistemic` and
-                `aleatoric`.
+            return_uncertainty: adds `uncertainty`, a dict of `total`, `epistemic` and `aleatoric`;
+                `epistemic_uncertainty`, `aleatoric_uncertainty` and `spread`, all (B,); and
+                `token_uncertainty`, `token_aleatoric` and `token_spread`, (B, n).
             return_passes: adds `passes` (B, k, n, d_model), each through the rest of the layer.
             return_features: adds the feed-forward activations, `features` (B, n, d_ff), and
                 `pass_features` if passes are returned.

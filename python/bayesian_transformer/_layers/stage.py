@@ -21,7 +21,7 @@ class Stage(NamedTuple):
 
     def __call__(self, x: Tensor, real: Tensor | None, residual: Tensor | None = None) -> Tensor:
         """Zero outside `real`, where `x` and `residual` may hold anything."""
-        if self._is_plain():
+        if self.is_plain():
             return self._fused(x, real, residual)
         x = zero_padding(x, real)
         if self.is_token_wise():
@@ -31,7 +31,7 @@ class Stage(NamedTuple):
 
     def peaks(self, x: Tensor, real: Tensor | None) -> Tensor:
         """For a linear module alone: each feature's maximum over real tokens, and at least 0."""
-        if self._is_plain():
+        if self.is_plain():
             return pooled_linear(x, self.linear.weight, self.linear.bias, real)
         return token_peaks(self(x, real))
 
@@ -48,7 +48,7 @@ class Stage(NamedTuple):
             and not (every_module._global_backward_hooks or every_module._global_backward_pre_hooks)
         )
 
-    def _is_plain(self) -> bool:
+    def is_plain(self) -> bool:
         """As on PyTorch's own fast path, not if a module was replaced, wrapped or hooked."""
         if type(self.linear) is not nn.Linear or not self.is_token_wise():
             return False

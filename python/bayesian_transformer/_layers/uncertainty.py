@@ -1,28 +1,53 @@
-"""A layer's uncertainty, from the moments of its passes."""
+"""What a layer keeps, besides its head, to score samples and tokens."""
 
-from typing import Any
+import math
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from bayesian_transformer._layers.statistics import StatisticsEncoderV2
+from bayes_kernels._private import Moments, state_size
+from bayesian_transformer._common.wide import WideBuffers
+
+_USUAL_LOSS = 0.1
 
 
-def summarise(
-    head: StatisticsEncoderV2, mean: Tensor, variance: Tensor, peaks: Tensor, real: Tensor | None
-) -> dict[str, Any]:
-    """The moments are (B, n, d_model), with zeros at padding, and `peaks` is (B, d_ff)."""
-    count = max(mean.shape[1], 1) if real is None else real.sum(1, keepdim=True).clamp(min=1)
-    pooled_mean = mean.sum(1, dtype=variance.dtype) / count
-    pooled_variance = variance.sum(1) / count
-    epistemic = pooled_variance.mean(1)
-    aleatoric = head._encode(pooled_mean, pooled_variance, peaks)["uncertainty"]
-    return {
-        "epistemic_uncertainty": epistemic,
-        "aleatoric_uncertainty": aleatoric,
-        "token_uncertainty": variance.mean(2),
-        "uncertainty": {
-            "total": epistemic + aleatoric,
-            "epistemic": epistemic,
-            "aleatoric": aleatoric,
-        },
-    }
+class RunningMoments(WideBuffers):
+    """The moments of what the layer gave in training, as `bayes_kernels` lays them out."""
+
+    state: Tensor
+
+    def __init__(self, d_model: int) -> None:
+        super().__init__()
+        self.d_model = d_model
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        self.register_buffer("state", torch.zeros(state_size(d_model), dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        self.state.zero_()
+
+    def for_stored_head(self, log_temperature: Tensor) -> Tensor:
+        """The state of a layer that kept none. A head that was trained still gives it a score."""
+        state = torch.zeros(self.state.shape, device=log_temperature.device)
+        level = state.new_tensor([1e-6, math.log(_USUAL_LOSS), 0])  # the first batch replaces it
+        Moments.of(state, self.d_model).levels[2] = level * (log_temperature != 0)
+        return state
+
+
+class TokenHead(nn.Module):
+    """Estimates each token's loss from the layer's output. It starts constant."""
+
+    def __init__(self, d_model: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(d_model))
+        self.bias = nn.Parameter(torch.zeros(1))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, tokens: Tensor, real: Tensor | None) -> Tensor:
+        """(B, n), in at least fp32, and zero at padding."""
+        score = nn.functional.linear(tokens.to(self.weight.dtype), self.weight[None], self.bias)
+        wide = torch.promote_types(score.dtype, torch.float32)
+        estimate = nn.functional.softplus(score.squeeze(2).to(wide))
+        return estimate if real is None else estimate * real

@@ -16,6 +16,7 @@ from bayes_kernels._tools.bench.case import (
     shares_dropout,
 )
 from bayes_kernels._tools.plugins import using
+from bayesian_transformer._layers.averaging import BIAS_UNIT
 from bayesian_transformer._layers.layer import BayesianExpectationTransformerLayer
 
 Baselines = dict[str, Callable[[], object]]
@@ -61,7 +62,7 @@ def _bayesian(s: Settings, dropout: float, learned: bool = True) -> nn.Module:
         "use_learned_permutations": learned,
     }
     layer = BayesianExpectationTransformerLayer(config)
-    nn.init.normal_(layer.self_attn.averaging.position_bias, std=2)
+    nn.init.normal_(layer.self_attn.averaging.position_bias, std=2 / BIAS_UNIT)
     return layer.to(s.device, s.dtype)
 
 
@@ -107,7 +108,9 @@ def _workload(
 
 
 def inference(s: Settings, size: int, n: int, real: Tensor | None = None) -> Workload:
-    layer, standard = _bayesian(s, 0.1).eval(), _standard(s, 0.1).eval()
+    layer, standard = _bayesian(s, 0.1), _standard(s, 0.1).eval()
+    layer(_tokens(s, 256, 4))  # so that it has moments to score by
+    layer.eval()
     batch = Batch(_tokens(s, size, n), _tokens(s, size, n), real)
 
     @torch.inference_mode()

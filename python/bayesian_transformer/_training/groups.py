@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from bayesian_transformer._common import validate
-from bayesian_transformer._layers.averaging import PermutationAveraging
+from bayesian_transformer._layers.averaging import BIAS_UNIT, PermutationAveraging
 from bayesian_transformer._layers.generator import LearnedPermutationGenerator
 
 
@@ -19,30 +19,30 @@ def parameter_groups(
 ) -> list[dict[str, Any]]:
     """Groups for Adam or AdamW, named "weights", "permutations" and "position_bias".
 
-    The permutation logits and the position bias must move by whole units, which a usual learning
-    rate never achieves; they get their own rates, and no weight decay. The other weights get `lr`
-    and `weight_decay`, or the optimiser's own where those are None. Frozen parameters and empty
-    groups are left out.
+    The permutation logits and the position bias get their own rates, in units of a logit, and no
+    weight decay. The other weights get `lr` and `weight_decay`, or the optimiser's own where those
+    are None. Frozen parameters and empty groups are left out.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
     given = {"lr": lr, "weight_decay": weight_decay}
-    options = {
-        "weights": {key: validate.number(key, x, 0) for key, x in given.items() if x is not None},
-        "permutations": {"lr": validate.number("permutation_lr", permutation_lr, 0)},
-        "position_bias": {"lr": validate.number("bias_lr", bias_lr, 0)},
+    settings = {key: validate.number(key, x, 0) for key, x in given.items() if x is not None}
+    rates = {
+        "permutations": validate.number("permutation_lr", permutation_lr, 0),
+        "position_bias": validate.number("bias_lr", bias_lr, 0),
     }
-    special = {}
+    kinds = {}
     for module in model.modules():
         if isinstance(module, LearnedPermutationGenerator):
-            special[module.logits] = "permutations"
+            kinds[module.logits] = ("permutations", module._unit)
         elif isinstance(module, PermutationAveraging):
-            special[module.position_bias] = "position_bias"
+            kinds[module.position_bias] = ("position_bias", BIAS_UNIT)
 
-    groups = []
-    for name, settings in options.items():
-        trained = (p for p in model.parameters() if p.requires_grad)
-        if params := [p for p in trained if special.get(p, "weights") == name]:
-            decay = {} if name == "weights" else {"weight_decay": 0.0}
-            groups.append({"name": name, "params": params, **settings, **decay})
-    return groups
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups = [{"name": "weights", "params": [p for p in trained if p not in kinds], **settings}]
+    for name, unit in sorted(set(kinds.values())):
+        params = [p for p in trained if kinds.get(p) == (name, unit)]
+        groups.append(
+            {"name": name, "params": params, "lr": rates[name] / unit, "weight_decay": 0.0}
+        )
+    return [group for group in groups if group["params"]]

@@ -1,64 +1,92 @@
 """The loss that trains a layer's uncertainty."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bayesian_transformer._common import validate
 
-_FLOOR = 1e-6
+_FLOOR = 1e-12
 
 
 def uncertainty_loss(
-    uncertainty: Mapping[str, Tensor],
+    uncertainty: Mapping[str, Any],
     logits: Tensor | None = None,
     *,
     losses: Tensor | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """Teaches a layer's `uncertainty["total"]` to estimate each sample's loss.
+    """Teaches a layer to estimate each sample's loss, or each token's. Its scores then use that.
 
     Add it to your own loss, usually with weight 0.05. It is the Poisson deviance, which is least
-    where `total` is the target's expected value. No gradient reaches the target or the epistemic
-    part, which would otherwise shrink by making the passes equal.
+    where the estimate is the target's expected value. No gradient reaches the target.
 
     Args:
-        uncertainty: the `uncertainty` dict that the layer returns.
-        logits: (B, C) from your classification head. The target is then their entropy: the loss
-            that the head expects, which is less noisy than the one that it gets.
-        losses: (B,), not negative: the target for any other kind of head. Give this or `logits`.
-        reduction: "mean", or "none" for (B,).
+        uncertainty: the dict that the layer returns or records. For a loss by sample, its entry
+            `uncertainty` will do.
+        logits: (B, C) or (B, n, C) from your classification head. The target is then their entropy:
+            the loss that the head expects, which is less noisy than the one that it gets.
+        losses: (B,) or (B, n), not negative: the target for any other head. Give this or `logits`.
+        reduction: "mean", or "none" for (B,) or (B, n).
+
+    A target by token leaves padding out. It trains `token_aleatoric`, and its mean over a sample's
+    tokens trains `aleatoric`.
     """
-    if not isinstance(uncertainty, Mapping) or not {"epistemic", "aleatoric"} <= set(uncertainty):
+    whole = isinstance(uncertainty, Mapping) and "uncertainty" in uncertainty
+    scores = uncertainty["uncertainty"] if whole else uncertainty
+    if not isinstance(scores, Mapping) or "aleatoric" not in scores:
         raise TypeError(
-            f"uncertainty is a {type(uncertainty).__name__}; expected the layer's "
-            "out['uncertainty'], a dict with 'epistemic' and 'aleatoric'"
+            f"uncertainty is a {type(uncertainty).__name__}; expected the dict that the layer "
+            "returns with return_uncertainty=True, or its entry 'uncertainty'"
         )
     if reduction not in ("mean", "none"):
         raise ValueError(f"reduction is {reduction!r}; expected 'mean' or 'none'")
-    total = uncertainty["epistemic"].detach() + uncertainty["aleatoric"] + _FLOOR
-    target = _target(logits, losses, total)
-    deviance = torch.xlogy(target, target) - target * total.log() + total - target
-    return deviance.mean() if reduction == "mean" else deviance
+    target = _target(logits, losses)
+    if target.dim() == 2 and not whole:
+        raise ValueError(
+            f"the target has shape {tuple(target.shape)}, and out['uncertainty'] has scores by "
+            "sample alone; for a loss by token, pass out itself"
+        )
+    estimate = scores["aleatoric"] if target.dim() == 1 else uncertainty["token_aleatoric"]
+    if target.shape != estimate.shape:
+        name, given = ("losses", target) if logits is None else ("logits", logits)
+        raise ValueError(
+            f"{name} has shape {tuple(given.shape)}; expected it to start with the layer's "
+            f"{tuple(estimate.shape)}"
+        )
+    if target.dim() == 1:
+        deviance = _deviance(estimate, target)
+        return deviance if reduction == "none" else deviance.sum() / max(len(deviance), 1)
+    real = estimate > 0
+    target = torch.where(real, target, 0)
+    of_samples = _deviance(scores["aleatoric"], target.sum(1) / real.sum(1).clamp(min=1))
+    deviance = torch.where(real, _deviance(estimate, target) + of_samples.unsqueeze(1), 0)
+    return deviance if reduction == "none" else deviance.sum() / real.sum().clamp(min=1)
 
 
-def _target(logits: Tensor | None, losses: Tensor | None, total: Tensor) -> Tensor:
-    rows = len(total)
+def _deviance(estimate: Tensor, target: Tensor) -> Tensor:
+    if validate.is_readable(target) and (target < 0).any():
+        raise ValueError(f"losses holds {target.min().item()}; expected no negative value")
+    estimate, target = estimate + _FLOOR, target.to(estimate.dtype)
+    return torch.xlogy(target, target) - target * estimate.log() + estimate - target
+
+
+def _target(logits: Tensor | None, losses: Tensor | None) -> Tensor:
     if logits is not None and losses is None:
-        if logits.dim() != 2 or len(logits) != rows or logits.shape[1] < 2:
+        if logits.dim() not in (2, 3) or logits.shape[-1] < 2:
             raise ValueError(
-                f"logits has shape {tuple(logits.shape)}; expected ({rows}, C) with C >= 2. "
-                "For a head with one output, pass losses."
+                f"logits has shape {tuple(logits.shape)}; expected (B, C) or (B, n, C) with "
+                "C >= 2. For a head with one output, pass losses."
             )
-        return torch.special.entr(logits.detach().to(total.dtype).softmax(1)).sum(1)
+        wide = torch.promote_types(logits.dtype, torch.float32)
+        return torch.special.entr(logits.detach().to(wide).softmax(-1)).sum(-1)
     if losses is None or logits is not None:
         got = "neither" if losses is None else "both"
         raise ValueError(f"expected one of logits and losses, got {got}")
-    if losses.shape != (rows,):
+    if losses.dim() not in (1, 2):
         raise ValueError(
-            f"losses has shape {tuple(losses.shape)}; expected ({rows},): use reduction='none'"
+            f"losses has shape {tuple(losses.shape)}; expected (B,) or (B, n): use reduction='none'"
         )
-    if validate.is_readable(losses) and (losses < 0).any():
-        raise ValueError(f"losses holds {losses.min().item()}; expected no negative value")
-    return losses.detach().to(total.dtype)
+    return losses.detach()

@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any, TypeVar
 
-from torch import Tensor
-
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer.hf import (
     BayesianTransformerConfig,
@@ -25,27 +23,34 @@ class ClassifierRecipe:
     bias_peak: float = 8.0
     attention_gain: float = 3.0  # on the output projection's starting weights
     dropout: float = 0.1
-    word_dropout: float = 0.1
-    epochs: int = 3
+    word_dropout: float = 0.2
+    epochs: int = 6
     batch_size: int = 32
     lr: float = 1e-3
     embedding_lr: float = 1.5e-2
     embedding_eps: float = 3e-3
     permutation_lr: float = 0.01  # at 0.1, half of all neighbours drift apart
     bias_lr: float = 0.002
-    train_length: int = 512
+    train_length: int = 2048
     test_length: int = 2048
     validation_share: float = 0.08
+    # Each of these three is off at 0.
+    window: int = 256  # every epoch sees so many tokens of a text, from a random place
+    max_pairs: int = 200_000
+    adversarial_norm: float = 2.0
+    ngrams: bool = True  # whether a regression on n-grams is mixed in
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type is str:  # a subclass checks its own
                 continue
-            if field.type is float:
+            if field.type is bool:
+                valid, expected = type(value) is bool, "true or false"
+            elif field.type is float:
                 valid, expected = type(value) in (int, float) and value >= 0, "a number from 0"
             else:
-                least = 0 if field.name == "radius" else 1
+                least = 0 if field.name in ("radius", "window", "max_pairs") else 1
                 valid = (type(value) is int and value >= least) or value is field.default is None
                 expected = f"an integer from {least}"
             if not valid:
@@ -71,6 +76,7 @@ def classifier_config(
     recipe: ClassifierRecipe, tokenizer: Any, classes: list[str], **changes: Any
 ) -> BayesianTransformerConfig:
     shared = "d_model n_heads k_permutations radius permutation_spread dropout word_dropout"
+    shared += " adversarial_norm"
     return BayesianTransformerConfig(
         vocab_size=len(tokenizer),
         pad_token_id=tokenizer.pad_token_id,
@@ -86,7 +92,6 @@ def new_classifier(
 ) -> BayesianTransformerForSequenceClassification:
     model = BayesianTransformerForSequenceClassification(config)
     attention = model.layers[0].self_attn
-    bias: Tensor = attention.averaging.position_bias.detach()
-    bias[bias != 0] = recipe.bias_peak
+    attention.averaging.set_peaks(recipe.bias_peak)
     attention.out_proj.weight.detach().mul_(recipe.attention_gain)
     return model

@@ -14,22 +14,23 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from bayes_kernels._private import atomic_path
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer._data.texts import Texts
+from bayesian_transformer._workflow import checkpoints
 from bayesian_transformer._workflow.recipe import ClassifierRecipe
 from bayesian_transformer._workflow.scoring import device_of, in_batches
 from bayesian_transformer.hf._predict.inputs import padded
+from bayesian_transformer.learned_permutations import LearnedPermutationGenerator
 
 log = logging.getLogger(__name__)
 Batch = tuple[Tensor, Tensor | None, Tensor]  # ids, which of them are real, labels
 
 _BATCHES_SORTED_TOGETHER = 100
-_CHECKPOINT_VERSION = 1
 
 
-def batches(texts: Texts, size: int) -> Iterator[Batch]:
-    """Random batches of like length, in random order, drawn from torch's generator."""
+def batches(texts: Texts, recipe: ClassifierRecipe) -> Iterator[Batch]:
+    """An epoch's batches, of like length and in random order, drawn from torch's generator."""
+    texts, size = texts.windows(recipe.window) if recipe.window else texts, recipe.batch_size
     lengths = torch.tensor([len(x) for x in texts.ids])
     groups: list[Tensor] = []
     for pool in torch.randperm(len(lengths)).split(size * _BATCHES_SORTED_TOGETHER):
@@ -40,6 +41,8 @@ def batches(texts: Texts, size: int) -> Iterator[Batch]:
 
 
 def make_optimizer(network: Any, recipe: ClassifierRecipe) -> torch.optim.Optimizer:
+    if network.embeddings.pairs is not None:
+        network.embeddings.pairs.sparse = True  # `step` clips nothing
     keys = ("lr", "embedding_lr", "embedding_eps", "permutation_lr", "bias_lr")
     return network.make_optimizer(**{key: getattr(recipe, key) for key in keys})
 
@@ -70,7 +73,7 @@ def train(
     optimizer = make_optimizer(network, recipe)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps * recipe.epochs)
     parts = {"network": network, "optimizer": optimizer, "schedule": schedule}
-    history = _restore(checkpoint, parts) if checkpoint and checkpoint.exists() else []
+    history = checkpoints.restore(checkpoint, parts) if checkpoint and checkpoint.exists() else []
     if 0 < len(history) < recipe.epochs:
         log.info("%s: resuming after epoch %d", title, len(history))
     for epoch in range(len(history), recipe.epochs):
@@ -78,19 +81,21 @@ def train(
         label, start = f"{title}, epoch {epoch + 1}/{recipe.epochs}", time.perf_counter()
         network.train()
         losses = []
-        for batch in tqdm(batches(texts, recipe.batch_size), label, steps, False, disable=None):
+        for batch in tqdm(batches(texts, recipe), label, steps, False, disable=None):
             losses.append(step(network, optimizer, batch))
             schedule.step()
         record = {"loss": torch.stack(losses).mean().item(), "seconds": time.perf_counter() - start}
         if not math.isfinite(record["loss"]):
             raise DataError(f"{label}: the loss is {record['loss']}; lower the recipe's rates")
-        for layer in getattr(network, "layers", ()):
-            layer.anneal_temperature()
+        for module in network.modules():
+            if isinstance(module, LearnedPermutationGenerator):
+                module.anneal_temperature()
+                record["hardness"] = module.get_permutation_quality_metrics()["hardness"]
         if validation is not None:
             record |= validate(network, validation)
         history.append(record)
         if checkpoint:
-            _save(checkpoint, parts, history)
+            checkpoints.save(checkpoint, parts, history)
         log.info("%s: %s", label, ", ".join(f"{key} {x:.4g}" for key, x in record.items()))
     return history
 
@@ -101,21 +106,3 @@ def validate(network: Any, texts: Texts) -> dict[str, float]:
         "validation_accuracy": (logits.argmax(1) == texts.labels).double().mean().item(),
         "validation_nll": torch.nn.functional.cross_entropy(logits, texts.labels).item(),
     }
-
-
-def _save(path: Path, parts: dict[str, Any], history: list[dict[str, float]]) -> None:
-    states = {name: part.state_dict() for name, part in parts.items()}
-    with atomic_path(path) as temporary:
-        torch.save({"format_version": _CHECKPOINT_VERSION, "history": history, **states}, temporary)
-
-
-def _restore(path: Path, parts: dict[str, Any]) -> list[dict[str, float]]:
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        if saved["format_version"] > _CHECKPOINT_VERSION:
-            raise ValueError(f"its format version, {saved['format_version']}, is too new")
-        for name, part in parts.items():
-            part.load_state_dict(saved[name])
-    except Exception as error:  # torch.load raises many kinds
-        raise DataError(f"cannot resume from {path} ({error}); delete it to train anew") from error
-    return saved["history"]

@@ -37,14 +37,14 @@ def probs_and_labels(probs: Any, labels: Any) -> tuple[Tensor, Tensor]:
     outside = probs[~((probs >= 0) & (probs <= 1))]
     if len(outside):
         raise ValueError(f"probs must lie in [0, 1] (not be logits), got {outside[0].item()}")
-    return probs, _labels(labels, *probs.shape)
+    return probs, class_labels(labels, *probs.shape)
 
 
 def logits_and_labels(logits: Any, labels: Any) -> tuple[Tensor, Tensor]:
     logits = _rows("logits", logits)
-    _check_finite("logits", logits)
+    check_finite("logits", logits)
     check_classes("logits", logits)
-    return logits.double(), _labels(labels, *logits.shape)
+    return logits.double(), class_labels(labels, *logits.shape)
 
 
 def check_classes(name: str, rows: Tensor) -> None:
@@ -57,7 +57,7 @@ def uncertainty_and_errors(uncertainty: Any, errors: Any) -> tuple[Tensor, Tenso
     errors, shape = tensor("errors", errors).cpu(), tuple(uncertainty.shape)
     if len(shape) != 1 or shape[0] == 0:
         raise ValueError(f"uncertainty must have shape (N,) with N >= 1, got {shape}")
-    _check_finite("uncertainty", uncertainty)
+    check_finite("uncertainty", uncertainty)
     if errors.shape != shape:
         raise ValueError(f"errors must have shape {shape}, got {tuple(errors.shape)}")
     # Integers are refused because two-class labels, passed by mistake, would look valid.
@@ -75,12 +75,12 @@ def _rows(name: str, value: Any) -> Tensor:
     return rows
 
 
-def _check_finite(name: str, values: Tensor) -> None:
+def check_finite(name: str, values: Tensor) -> None:
     if not values.isfinite().all():
         raise ValueError(f"{name} must be finite, got {values[~values.isfinite()][0].item()}")
 
 
-def _labels(value: Any, n_rows: int, n_classes: int) -> Tensor:
+def class_labels(value: Any, n_rows: int, n_classes: int) -> Tensor:
     labels = tensor("labels", value).cpu()
     if labels.shape != (n_rows,):
         raise ValueError(f"labels must have shape ({n_rows},), got {tuple(labels.shape)}")

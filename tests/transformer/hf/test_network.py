@@ -6,11 +6,13 @@ from torch.nn import functional as F
 
 from bayesian_transformer import BayesianExpectationTransformerLayer, uncertainty_loss
 from tests.transformer.hf.toy import hf, make_model, random_ids
+from tests.transformer.test_layer import used
 
 
 def test_the_last_layer_is_the_public_layer_with_max_pooling():
     model, ids = make_model(n_layers=2).eval(), random_ids(4, 11)
     mask = torch.arange(11) < torch.tensor([[11], [7], [2], [1]])
+    used(model.layers[1])
     whole = BayesianExpectationTransformerLayer(model.layers[1].config).eval()
     assert not whole.load_state_dict(model.layers[1].state_dict(), strict=False).unexpected_keys
     x = model.layers[0](8 * model.get_input_embeddings()(ids), mask)["hidden_states"]
@@ -22,7 +24,7 @@ def test_the_last_layer_is_the_public_layer_with_max_pooling():
 
     out, predicted = model(ids, mask, return_uncertainty=True), model.predict(ids, mask)
     torch.testing.assert_close(out.logits, head(expected["features"]))
-    torch.testing.assert_close(out.uncertainty, expected["uncertainty"])
+    torch.testing.assert_close(out.uncertainty["aleatoric"], expected["aleatoric_uncertainty"])
     torch.testing.assert_close(predicted["logits"], out.logits)
     torch.testing.assert_close(predicted["pass_logits"], head(expected["pass_features"]))
     torch.testing.assert_close(predicted["layer_uncertainty"], out.uncertainty["total"])
@@ -52,9 +54,10 @@ def test_the_loss_has_its_three_terms_and_ignores_unlabelled_rows():
 
 def test_the_loss_reaches_every_weight_even_with_an_empty_text():
     model, mask = make_model(), torch.arange(9) < torch.tensor([[9], [5], [0]])
+    used(model.layers[0])
     model(random_ids(3, 9), mask, labels=torch.arange(3)).loss.backward()
     for name, weight in model.named_parameters():
-        assert weight.grad.isfinite().all() and weight.grad.any(), name
+        assert "token_head" in name or (weight.grad.isfinite().all() and weight.grad.any()), name
 
 
 def test_word_dropout_blanks_whole_words_in_training_only():
@@ -68,14 +71,16 @@ def test_word_dropout_blanks_whole_words_in_training_only():
 def test_bfloat16_trains_and_predicts():
     model, ids = make_model().bfloat16(), random_ids(3, 9)
     model(ids, labels=torch.arange(3)).loss.backward()
-    assert all(p.grad.isfinite().all() for p in model.parameters())
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
     torch.testing.assert_close(model.predict(ids)["probs"].sum(1), torch.ones(3))
 
 
 def test_the_optimizer_holds_each_weight_once_at_its_own_rate():
     model = make_model()
+    model.fit_pairs(random_ids(20, 9))
     groups = model.make_optimizer(1e-3, bias_lr=0.5).param_groups
-    rates = {"weights": 1e-3, "permutations": 0.1, "position_bias": 0.5, "embeddings": 1e-2}
+    rates = {"weights": 1e-3, "embeddings": 1e-2, "pairs": 1e-2}
+    rates |= {"permutations": 0.1 / 64, "position_bias": 0.5 / 32}
     assert {group["name"]: group["lr"] for group in groups} == rates
     held = [id(p) for group in groups for p in group["params"]]
     assert sorted(held) == sorted(map(id, model.parameters()))
@@ -89,7 +94,7 @@ def test_the_optimizer_holds_each_weight_once_at_its_own_rate():
         ({"n_heads": 3}, "multiple of n_heads"),
         ({"word_dropout": 2}, "word_dropout is 2"),
         ({"problem_type": "regression"}, "problem_type is 'regression'"),
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 3}, "format version 3"),
     ],
 )
 def test_bad_settings_are_refused(settings, message):

@@ -19,9 +19,9 @@ torch.save(model.predict(torch.load(sys.argv[2], weights_only=True)), sys.argv[2
 
 def assert_newly_made(layer):
     averaging = layer.self_attn.averaging
-    assert averaging.position_bias.amax(1).tolist() == [6, 6]
-    assert averaging.generator.logits[0, 0, :3].tolist() == [0, -2.5, -5]
-    assert averaging.generator.temperature == 1 and layer.format_version == 1
+    assert averaging.scaled_bias().amax(1).tolist() == [6, 6]
+    assert averaging.generator.scores()[0, 0, :3].tolist() == [0, -2.5, -5]
+    assert averaging.generator.temperature == 1 and layer.format_version == 2
     assert layer.norm1.weight.eq(1).all()
 
 
@@ -80,9 +80,9 @@ def test_a_new_head_does_not_inherit_the_calibration(trained, tmp_path):
 
 def test_a_layer_from_a_newer_release_is_refused(tmp_path):
     model = make_model()
-    model.layers[0].format_version.fill_(2)
+    model.layers[0].format_version.fill_(3)
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 3"):
         load(tmp_path)
 
 

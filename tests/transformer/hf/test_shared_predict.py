@@ -160,7 +160,7 @@ def attention_by_pass(averaging, query, key, value):
     """(k, B, H, n, d), from PyTorch's attention with the bias as a mask."""
     slots, radius = positions_of(averaging, query.shape[2]), averaging.config.radius
     offsets = slots[:, None, :] - slots[:, :, None]
-    bias = averaging.position_bias[:, offsets.clamp(-radius, radius) + radius] * (
+    bias = averaging.scaled_bias()[:, offsets.clamp(-radius, radius) + radius] * (
         offsets.abs() <= radius
     )
     attend = torch.nn.functional.scaled_dot_product_attention

@@ -16,7 +16,7 @@ from bayesian_transformer._workflow.recipe import (
     new_classifier,
 )
 
-RECIPE = ClassifierRecipe(d_model=16, n_heads=2, epochs=2, lr=0.01)
+RECIPE = ClassifierRecipe(d_model=16, n_heads=2, epochs=2, lr=0.01, adversarial_norm=0.2)
 
 
 def trained(recipe=RECIPE, **options):
@@ -25,19 +25,24 @@ def trained(recipe=RECIPE, **options):
     texts, validation = Texts(ids, torch.tensor(labels), strings).split(0.25)
     torch.manual_seed(0)
     model = new_classifier(recipe, classifier_config(recipe, tokenizer, CUES))
+    model.fit_pairs(texts.ids)
     history = training.train(model, texts, recipe, 0, title="toy", validation=validation, **options)
     return model, history
 
 
-def test_an_epoch_has_each_row_once():
-    ids = [torch.full((1 + row % 7,), row) for row in range(50)]
-    seen = []
-    for padded, real, labels in training.batches(Texts(ids, torch.arange(50), [""] * 50), 8):
+@pytest.mark.parametrize("window", [0, 4])
+def test_an_epoch_has_a_window_of_each_row_once(window):
+    ids = [10 * row + torch.arange(1 + row % 7) for row in range(50)]
+    seen, starts, recipe = [], set(), RECIPE.with_changes({"batch_size": 8, "window": window})
+    for padded, real, labels in training.batches(Texts(ids, torch.arange(50), [""] * 50), recipe):
         real = torch.ones_like(padded).bool() if real is None else real
         for row, kept, label in zip(padded, real, labels.tolist(), strict=True):
-            assert row[kept].equal(ids[label])
+            starts.add(start := int(row[0] % 10))
+            assert row[kept].equal(ids[label][start:][: window or None])
+            assert kept.sum() == min(len(ids[label]), window or 7)
             seen.append(label)
     assert sorted(seen) == list(range(50)) != seen
+    assert starts == set(range(4 if window else 1))
 
 
 def test_it_learns_and_an_interrupted_run_ends_with_the_same_weights(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from bayesian_transformer._common import validate
 from bayesian_transformer._layers.config import BayesianLayerConfig, to_config
 from bayesian_transformer.hf._convert.attention import IMPLEMENTATION
 
-FORMAT_VERSION = 2  # 1 had no review threshold and no token counts
+FORMAT_VERSION = 2  # 1 had no review threshold or token counts, and other units for the bias
 SETTINGS = (
     "k_permutations",
     "radius",

@@ -5,16 +5,13 @@ from typing import Any
 from torch import nn
 
 from bayesian_transformer.hf._convert.config import SETTINGS, layer_config
-from bayesian_transformer.hf._convert.models import CONVERTED_CLASSES
-
-_OURS = {"averaging", "calibrator", "review", "token_counts"}
+from bayesian_transformer.hf._convert.models import CONVERTED_CLASSES, is_ours
 
 
 def convert(model: nn.Module, **settings: Any) -> Any:
     """A copy of a BERT or DistilBERT `model` whose attention averages over token orders.
 
     Its position bias starts at zero, so it starts with the source's outputs and equal passes.
-    Fine-tune it with `parameter_groups`, which gives the bias a rate at which it can move.
     `settings` are the layer's `k_permutations`, `radius`, `permutation_spread`,
     `use_learned_permutations` (False here), `n_positions` and `perm_temperature`.
     """
@@ -44,7 +41,7 @@ def _config(source: Any, config_class: Any, settings: dict[str, Any]) -> Any:
 
 def _copy_weights(source: nn.Module, converted: nn.Module) -> None:
     missing, unexpected = converted.load_state_dict(source.state_dict(), strict=False)
-    lost = [name for name in missing if not _OURS & set(name.split("."))]
+    lost = [name for name in missing if not is_ours(name)]
     if odd := unexpected + lost:
         raise ValueError(
             f"model differs from a stock {type(source).__name__} at {odd[0]}; convert it before "

@@ -1,6 +1,7 @@
 """Converted models: the stock classes, with a position bias in every attention module."""
 
 import functools
+import re
 from typing import Any
 
 import torch
@@ -26,12 +27,13 @@ from bayesian_transformer.hf._predict.predictor import (
 _TARGETS = ("labels", "start_positions", "end_positions")
 _TOKENIZED = ("input_ids", "attention_mask", "token_type_ids")
 _HEAD = "classifier.weight"
-_SINCE_VERSION_2 = ("review", "token_counts")
+_SINCE_VERSION_2 = re.compile(r"^(review|token_counts)\.|\.averaging\.(format_version|spread)$")
 
 
 class _Converted(nn.Module):
     config: Any
     base_model: Any
+    _keys_to_ignore_on_load_missing: Any
     _blocks_path: str
     _attention_path: str
 
@@ -40,6 +42,9 @@ class _Converted(nn.Module):
         super().__init__(config, *args, **kwargs)
         self._stored_version = config.bayesian_format_version
         config.bayesian_format_version = FORMAT_VERSION
+        if self._stored_version < 2:
+            ignored = self._keys_to_ignore_on_load_missing or ()
+            self._keys_to_ignore_on_load_missing = {*ignored, _SINCE_VERSION_2.pattern}
         self._k = settings.k_permutations
         for index, block in enumerate(self.base_model.get_submodule(self._blocks_path)):
             attention = block.get_submodule(self._attention_path)
@@ -60,6 +65,11 @@ class _Converted(nn.Module):
                 f"{unmatched[0]} does not match between the checkpoint and its config; expected "
                 "a whole converted model, with the settings that it was saved with"
             )
+        # The loader itself runs no module's checks or upgrades.
+        state = {name: x for name, x in model.state_dict().items() if is_ours(name)}
+        if model._stored_version < 2:
+            state = {name: x for name, x in state.items() if not _SINCE_VERSION_2.search(name)}
+        model.load_state_dict({n: x for n, x in state.items() if n not in absent}, strict=False)
         model._start_unfitted(absent)
         return (model, info) if output_loading_info else model
 
@@ -102,24 +112,14 @@ class _Classifier(Predictor, _Converted):
     `layer_uncertainty` is the variance over the passes of the last layer's attention.
     """
 
-    _keys_to_ignore_on_load_missing: Any
-
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         for name, part in fitted_parts(config.vocab_size).items():
             self.add_module(name, part)
         self.register_load_state_dict_pre_hook(_complete_version_1)
-        if self._stored_version < 2:
-            ignored = (rf"^{name}\." for name in _SINCE_VERSION_2)
-            self._keys_to_ignore_on_load_missing = {
-                *(self._keys_to_ignore_on_load_missing or ()),
-                *ignored,
-            }
 
     def _start_unfitted(self, absent: list[str]) -> None:
         stale = {name.partition(".")[0] for name in absent}
-        if self._stored_version < 2:
-            stale.update(_SINCE_VERSION_2)
         if _HEAD in absent or "calibrator" in stale:  # These were fitted to what is gone.
             stale.update(("calibrator", "review"))
         for name, part in fitted_parts(self.config.vocab_size).items():
@@ -147,10 +147,14 @@ class _TokenClassifier(_Classifier):
     _labels_tokens = True
 
 
+def is_ours(name: str) -> bool:
+    return not {"averaging", "calibrator", "review", "token_counts"}.isdisjoint(name.split("."))
+
+
 def _complete_version_1(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     if f"{prefix}calibrator.temperature" in state and f"{prefix}review.bits" not in state:
         parts = fitted_parts(model.config.vocab_size)
-        for name in _SINCE_VERSION_2:
+        for name in ("review", "token_counts"):
             state.update(parts[name].state_dict(prefix=f"{prefix}{name}."))
 
 

@@ -5,9 +5,12 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from bayesian_transformer._common import validate
+from bayesian_transformer.calibration import _checks
 from bayesian_transformer.hf._models.config import BayesianTransformerConfig
 from bayesian_transformer.hf._models.network import Network
-from bayesian_transformer.hf._predict.inputs import Inputs
+from bayesian_transformer.hf._models.ngrams import NgramPath, fit_mix, fit_ngrams
+from bayesian_transformer.hf._predict.inputs import Inputs, Rows
 from bayesian_transformer.hf._predict.predictor import Predictor
 
 
@@ -15,8 +18,71 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
     """Embeddings, Bayesian layers, max pooling over the last layer's features, and a linear head.
 
     In `predict`, `logits` are those of `forward`, and `layer_uncertainty` is the last layer's
-    `uncertainty["total"]`.
+    `uncertainty["total"]`. With n-grams, `ngram_logits` are theirs alone.
     """
+
+    def fit_pairs(
+        self,
+        input_ids: Rows,
+        attention_mask: Rows | None = None,
+        token_type_ids: Rows | None = None,
+        *,
+        max_pairs: int = 200_000,
+    ) -> None:
+        """Adds embeddings for the commonest pairs of neighbouring tokens in the training texts.
+
+        They start at zero. Call this before making the optimiser.
+        """
+        if self.embeddings.pairs is not None:
+            raise ValueError(
+                f"the model has embeddings for {self.config.n_pairs} pairs, which this would "
+                "discard; expected a model whose n_pairs is 0"
+            )
+        texts = self._read(input_ids=input_ids, attention_mask=attention_mask).ids()
+        most = validate.count("max_pairs", max_pairs)
+        self.config.n_pairs = self.embeddings.fit_pairs(texts, most)
+
+    def fit_ngrams(
+        self,
+        input_ids: Rows,
+        attention_mask: Rows | None = None,
+        token_type_ids: Rows | None = None,
+        *,
+        labels: Rows,
+    ) -> None:
+        """Fits a regression on the training texts' hashed 1- to 3-grams, in place of any earlier.
+
+        In `eval()` its logits are then mixed with the transformer's: evenly, until `calibrate`.
+        """
+        texts = self._read(input_ids=input_ids, attention_mask=attention_mask).ids()
+        classes = self.classifier.out_features
+        path = fit_ngrams(texts, _checks.class_labels(labels, len(texts), classes), classes)
+        if path is None:
+            raise ValueError(
+                f"input_ids has {len(texts)} rows, and no token that is in two of them; expected "
+                "more text"
+            )
+        self._set_ngrams(path)
+
+    def _set_ngrams(self, path: NgramPath) -> None:
+        self.ngrams = path.to(self.device, self.dtype).train(self.training)
+        self.config.n_ngrams = len(path.buckets)
+        self.calibrator.temperature.fill_(1)
+        self.review.write(None)
+
+    def _mixed(self, scored: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.ngrams is None:
+            return scored
+        own = scored["ngram_logits"]
+        return scored | {
+            "logits": self.ngrams.mixed(scored["logits"], own),
+            "pass_logits": self.ngrams.mixed(scored["pass_logits"], own.unsqueeze(1)),
+        }
+
+    def _fit_mix(self, scored: dict[str, Tensor], labels: Any) -> None:
+        if self.ngrams is not None:
+            logits, labels = _checks.logits_and_labels(scored["pass_logits"].mean(1), labels)
+            self.ngrams.mix.copy_(fit_mix(logits, scored["ngram_logits"], labels))
 
     def _read(self, **inputs: Any) -> Inputs:
         """A token's place does not matter here, so all padding goes."""
@@ -42,11 +108,14 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
         if branch_layers > 1 and k > 1:
             each = self._encode(branched, x.repeat(k, 1, 1), masks.branch(k))["hidden_states"]
             passes = each.unflatten(0, (k, -1)).transpose(0, 1)
-        return {
+        scored = {
             "logits": self.classifier(out["hidden_states"]),
             "pass_logits": self.classifier(passes),
             "layer_uncertainty": out["uncertainty"]["total"],
         }
+        if self.ngrams is not None:
+            scored["ngram_logits"] = self.ngrams(batch["input_ids"], masks.real)
+        return scored
 
 
 AutoConfig.register(BayesianTransformerConfig.model_type, BayesianTransformerConfig)

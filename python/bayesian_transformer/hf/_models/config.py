@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import inspect
+import sys
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -10,7 +11,7 @@ from transformers import PreTrainedConfig
 from bayesian_transformer._common import validate
 from bayesian_transformer._layers.config import BayesianLayerConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had layers of version 1, whose head had d_model hidden units
 _NEAR = 0.85  # the similarity from which an unknown key counts as a typo
 
 
@@ -42,9 +43,13 @@ class BayesianTransformerConfig(PreTrainedConfig):
         use_learned_permutations: bool = True,
         n_positions: int = 64,
         perm_temperature: float = 1.0,
+        loss_head_width: int = 8,
         embedding_scale: float = 8.0,
         initializer_range: float = 0.03,
         word_dropout: float = 0.1,
+        adversarial_norm: float = 0.0,
+        n_pairs: int = 0,
+        n_ngrams: int = 0,
         auxiliary_loss_weight: float = 0.05,
         uncertainty_loss_weight: float = 0.05,
         format_version: int = FORMAT_VERSION,
@@ -65,9 +70,13 @@ class BayesianTransformerConfig(PreTrainedConfig):
         self.use_learned_permutations = use_learned_permutations
         self.n_positions = n_positions
         self.perm_temperature = perm_temperature
+        self.loss_head_width = d_model if format_version == 1 else loss_head_width
         self.embedding_scale = embedding_scale
         self.initializer_range = initializer_range
         self.word_dropout = word_dropout
+        self.adversarial_norm = adversarial_norm
+        self.n_pairs = n_pairs
+        self.n_ngrams = n_ngrams
         self.auxiliary_loss_weight = auxiliary_loss_weight
         self.uncertainty_loss_weight = uncertainty_loss_weight
         self.format_version = format_version
@@ -110,6 +119,9 @@ def checked_layer_config(config: BayesianTransformerConfig) -> BayesianLayerConf
     if config.attention_dropout is not None:
         validate.number("attention_dropout", config.attention_dropout, 0, 1)
     validate.number("word_dropout", config.word_dropout, 0, 1)
+    validate.number("adversarial_norm", config.adversarial_norm, 0, sys.float_info.max)
+    validate.count("n_pairs", config.n_pairs, 0)
+    validate.count("n_ngrams", config.n_ngrams, 0)
     validate.number("auxiliary_loss_weight", config.auxiliary_loss_weight, 0)
     validate.number("uncertainty_loss_weight", config.uncertainty_loss_weight, 0)
     keys = (field.name for field in dataclasses.fields(BayesianLayerConfig))

@@ -1,6 +1,7 @@
 """The classifier's weights, forward pass and loss."""
 
 import dataclasses
+import re
 from typing import Any
 
 import torch
@@ -11,12 +12,24 @@ from transformers.utils import ModelOutput
 from bayesian_transformer._common import validate
 from bayesian_transformer._layers.layer import BayesianExpectationTransformerLayer
 from bayesian_transformer._layers.masks import Masks, read_mask
+from bayesian_transformer._training.adversarial import adversarial_shift
 from bayesian_transformer._training.groups import parameter_groups
 from bayesian_transformer._training.losses import uncertainty_loss
-from bayesian_transformer.hf._models.config import BayesianTransformerConfig, checked_layer_config
-from bayesian_transformer.hf._models.parts import PoolingLayer, WordEmbeddings
+from bayesian_transformer._training.optimizer import TableAdamW, embedding_groups
+from bayesian_transformer.hf._models.config import (
+    FORMAT_VERSION,
+    BayesianTransformerConfig,
+    checked_layer_config,
+)
+from bayesian_transformer.hf._models.embeddings import WordEmbeddings
+from bayesian_transformer.hf._models.ngrams import NgramPath
+from bayesian_transformer.hf._models.pooling import PoolingLayer
 from bayesian_transformer.hf._predict.inputs import IGNORED_LABEL, check_ids
 from bayesian_transformer.hf._predict.predictor import fitted_parts
+
+_SINCE_VERSION_2 = re.compile(
+    r"\.(averaging\.(format_version|spread)|token_head\.\w+|moments\.state)$"
+)
 
 
 @dataclasses.dataclass
@@ -31,6 +44,7 @@ class Network(PreTrainedModel):
     config: BayesianTransformerConfig
     base_model_prefix = "bayesian_transformer"
     accepts_loss_kwargs = True  # Trainer then passes num_items_in_batch.
+    _keep_in_fp32_modules_strict = ["moments.state", "ngrams", "generator.tau"]  # noqa: RUF012
     supports_gradient_checkpointing = True
     _no_split_modules = ["BayesianExpectationTransformerLayer", "PoolingLayer"]  # noqa: RUF012
 
@@ -38,13 +52,19 @@ class Network(PreTrainedModel):
     layers: Any  # a ModuleList of Bayesian layers
     dropout: nn.Dropout
     classifier: nn.Linear
+    ngrams: NgramPath | None
 
     def __init__(self, config: BayesianTransformerConfig) -> None:
         super().__init__(config)
+        self._stored_version, config.format_version = config.format_version, FORMAT_VERSION
+        self.ngrams = None
         for name, part in _new_parts(config).items():
-            self.add_module(name, part)
+            setattr(self, name, part)
         self.gradient_checkpointing = False  # transformers sets this
+        self.register_load_state_dict_post_hook(_record_head_width)
         self.post_init()
+        if self._stored_version < 2:
+            self._keys_to_ignore_on_load_missing = {_SINCE_VERSION_2.pattern}
 
     def _init_weights(self, module: nn.Module) -> None:
         """Modules initialise themselves; the default here would overwrite their work."""
@@ -59,7 +79,14 @@ class Network(PreTrainedModel):
         if absent:  # The loader left these as raw memory.
             new = _new_parts(model.config).state_dict()
             state.update({name: new[name] for name in absent})
-        model.load_state_dict(state)  # Also runs the hooks that check format versions.
+        for index in range(len(model.layers)):
+            if int(state[f"layers.{index}.format_version"]) == 1:
+                own = [name for name in state if name.startswith(f"layers.{index}.")]
+                for name in filter(_SINCE_VERSION_2.search, own):
+                    del state[name]
+        model.load_state_dict(state)  # The loader itself runs no module's checks or upgrades.
+        if "ngrams.weight" in absent:
+            model.ngrams, model.config.n_ngrams = None, 0
         if "classifier.weight" in absent:  # These were fitted to the old head.
             model.calibrator.temperature.fill_(1)
             model.review.write(None)
@@ -85,15 +112,24 @@ class Network(PreTrainedModel):
     ) -> ClassifierOutput | tuple[Any, ...]:
         """Uncalibrated `logits` (B, classes) from the mean of the passes, and the `loss`.
 
+        In `eval()`, any n-grams' logits are mixed in.
+
         `return_uncertainty` adds the last layer's own `uncertainty`. `token_type_ids` is ignored.
         """
         if output_attentions or output_hidden_states:
             name = "output_attentions" if output_attentions else "output_hidden_states"
             raise ValueError(f"{name} is True; expected False, as the classifier returns neither")
         check_ids(input_ids, self.config.vocab_size, dims=2)
+        x, masks = self._embed(input_ids, attention_mask)
+        if labels is not None:
+            _check_labels(labels, len(x), self.classifier.out_features)
+            labels = labels.flatten().long()
+            x = self._made_harder(x, masks, labels)
         scored = return_uncertainty or labels is not None
-        out = self._encode(self.layers, *self._embed(input_ids, attention_mask), uncertainty=scored)
+        out = self._encode(self.layers, x, masks, uncertainty=scored)
         logits, loss = self.classifier(self.dropout(out["hidden_states"])), None
+        if self.ngrams is not None and not self.training:
+            logits = self.ngrams.mixed(logits, self.ngrams(input_ids, masks.real))
         if labels is not None:
             loss = self._loss(logits, out["uncertainty"], labels, num_items_in_batch)
         output = ClassifierOutput(loss, logits, out["uncertainty"] if return_uncertainty else None)
@@ -101,8 +137,19 @@ class Network(PreTrainedModel):
         return output if as_dict else output.to_tuple()
 
     def _embed(self, input_ids: Tensor, attention_mask: Tensor | None) -> tuple[Tensor, Masks]:
-        x = self.embeddings(input_ids)
-        return x, read_mask(attention_mask, x, self.config.n_heads)
+        masks = read_mask(attention_mask, input_ids, self.config.n_heads)
+        return self.embeddings(input_ids, masks.real), masks
+
+    def _made_harder(self, x: Tensor, masks: Masks, labels: Tensor) -> Tensor:
+        norm = self.config.adversarial_norm
+        if not (norm and self.training and torch.is_grad_enabled()):
+            return x
+
+        def classify(x: Tensor, real: Tensor | None) -> Tensor:
+            own = Masks() if real is None else Masks.of_padding(real)
+            return self.classifier(self._encode(self.layers, x, own)["hidden_states"])
+
+        return x + adversarial_shift(self.layers, classify, x, masks.real, labels, norm)
 
     def _encode(
         self, layers: Any, x: Tensor, masks: Masks, uncertainty: bool = False, passes: bool = False
@@ -128,8 +175,6 @@ class Network(PreTrainedModel):
         n_items: Tensor | int | None,
     ) -> Tensor:
         """Every term is charged per row, so that accumulated batches add up to the large one."""
-        _check_labels(labels, *logits.shape)
-        labels = labels.flatten().long()
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         auxiliary = sum(x for layer in self.layers for x in layer.get_auxiliary_losses().values())
         of_head = uncertainty_loss(uncertainty, logits, reduction="none")
@@ -155,14 +200,18 @@ class Network(PreTrainedModel):
         `embedding_eps` is far above a rare word's gradient, or Adam would memorise such words.
         `rates` go to `parameter_groups`: `permutation_lr`, `bias_lr` and `weight_decay` (0).
         """
-        words = self.embeddings.words.weight
+        tables = embedding_groups(
+            self.embeddings.words.weight, self.embeddings.pairs, embedding_lr, embedding_eps
+        )
+        taken = {p for group in tables for p in group["params"]}
         groups = parameter_groups(self, lr=lr, **rates)
         for group in groups:
-            group["params"] = [p for p in group["params"] if p is not words]
-        embedding_lr = validate.number("embedding_lr", embedding_lr, 0)
-        eps = validate.positive("embedding_eps", embedding_eps)
-        groups.append({"name": "embeddings", "params": [words], "lr": embedding_lr, "eps": eps})
-        return torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+            group["params"] = [p for p in group["params"] if p not in taken]
+        return TableAdamW(groups + tables)
+
+
+def _record_head_width(model: Any, _: Any) -> None:
+    model.config.loss_head_width = model.layers[-1].config.loss_head_width
 
 
 def _check_labels(labels: Tensor, rows: int, classes: int) -> None:
@@ -193,5 +242,8 @@ def _new_parts(config: Any) -> nn.ModuleDict:
             "dropout": nn.Dropout(settings.dropout),
             "classifier": nn.Linear(last.linear1.out_features, config.num_labels),
             **fitted_parts(config.vocab_size),
+            **(
+                {"ngrams": NgramPath(config.n_ngrams, config.num_labels)} if config.n_ngrams else {}
+            ),
         }
     )

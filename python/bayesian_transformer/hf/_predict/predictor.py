@@ -68,6 +68,13 @@ class Predictor(nn.Module):
         """`logits` (B, ..., C), `pass_logits` (B, k, ..., C) and `layer_uncertainty` (B,)."""
         raise NotImplementedError
 
+    def _mixed(self, scored: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A model that has a second source of logits mixes it in here, and fits the mix below."""
+        return scored
+
+    def _fit_mix(self, scored: dict[str, Tensor], labels: Any) -> None:
+        pass
+
     def _read(self, **inputs: Any) -> Inputs:
         return Inputs(inputs, self._vocab_size())
 
@@ -102,7 +109,7 @@ class Predictor(nn.Module):
         """
         masks = {"attention_mask": attention_mask, "token_type_ids": token_type_ids}
         texts = self._read(input_ids=input_ids, **masks, **inputs)
-        out: dict[str, Any] = self._score(texts, batch_tokens, branch_layers)
+        out: dict[str, Any] = self._mixed(self._score(texts, batch_tokens, branch_layers))
         out |= self._calibrated(out["pass_logits"])
         if self.token_counts.tokens.any():
             out["unfamiliarity"] = self.token_counts(texts.ids())
@@ -116,9 +123,10 @@ class Predictor(nn.Module):
     def calibrate(self, input_ids: Rows | None = None, *, labels: Rows, **inputs: Any) -> float:
         """Fits and returns the temperature of `predict`, on texts that were not trained on.
 
-        It forgets the review threshold, which was chosen for the old temperature.
+        It first fits the mix with any n-grams. It forgets the review threshold, which was chosen
+        for the old temperature.
         """
-        passes, labels, _ = self._labelled(labels, input_ids=input_ids, **inputs)
+        passes, labels, _ = self._labelled(labels, True, input_ids=input_ids, **inputs)
         fit_to_passes(self.calibrator, passes, labels)
         self.review.write(None)
         return self.calibrator.temperature.item()
@@ -136,7 +144,7 @@ class Predictor(nn.Module):
 
         The texts must not have been used to train, tune or calibrate.
         """
-        passes, labels, text = self._labelled(labels, input_ids=input_ids, **inputs)
+        passes, labels, text = self._labelled(labels, False, input_ids=input_ids, **inputs)
         if self._labels_tokens:  # The bound needs independent rows, which a text's tokens are not.
             picked = _one_of_each(text)
             passes, labels = passes[picked], labels[picked]
@@ -204,13 +212,20 @@ class Predictor(nn.Module):
         }
 
     def _labelled(
-        self, labels: Any, batch_tokens: int = _BATCH_TOKENS, branch_layers: int = 1, **inputs: Any
+        self,
+        labels: Any,
+        fit_mix: bool,
+        batch_tokens: int = _BATCH_TOKENS,
+        branch_layers: int = 1,
+        **inputs: Any,
     ) -> tuple[Tensor, Any, Tensor]:
         """Each labelled text's or token's `pass_logits` (M, k, C), label, and text's number."""
         texts = self._read(**inputs)
         if not self._labels_tokens:
-            passes = self._score(texts, batch_tokens, branch_layers)["pass_logits"]
-            return passes, labels, torch.arange(len(texts))
+            scored = self._score(texts, batch_tokens, branch_layers)
+            if fit_mix:
+                self._fit_mix(scored, labels)
+            return self._mixed(scored)["pass_logits"], labels, torch.arange(len(texts))
         rows = [read_row("labels", row) for row in labels]
         check_rows("labels", rows, texts.lengths)
         labels = pad_sequence(rows, batch_first=True) if rows else torch.zeros(0, 0)

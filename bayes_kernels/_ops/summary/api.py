@@ -1,0 +1,28 @@
+"""The function that the layers call."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from bayes_kernels._ops.summary.op import SUMMARY
+from bayes_kernels._ops.summary.problem import Problem
+
+
+class Summary(NamedTuple):
+    """In the variance's dtype. A mean over no token is zero."""
+
+    moments: Tensor  # (B, 2d): the mean's mean over real tokens, and the root of the variance's
+    peaks: Tensor  # (B, c): each feature's maximum, and at least 0
+    spread: Tensor  # (B,): the variance's mean over real tokens and channels
+    token_spread: Tensor  # (B, n): its mean over channels
+
+
+def pass_summary(
+    mean: Tensor,
+    variance: Tensor,
+    features: Tensor,
+    mask: Tensor | None,
+    backend: str | None = None,
+) -> Summary:
+    """Of the (B, n, d) moments over the passes and (B, m, c) features, all zero at padding."""
+    return Summary(*SUMMARY(Problem(variance, mean, features, mask), backend))

@@ -1,0 +1,1 @@
+"""The parts of uncertainty_tasks.py."""

@@ -1,0 +1,36 @@
+// Runs every instruction set on exactly sized arrays, so that sanitizers see any stray access.
+// Each must write all of its results, and agree with the first. The Python tests have the oracle.
+#include "api.h"
+#include "common/isa.h"
+#include "examples.h"
+
+namespace {
+
+bool passes(int index) {
+  const int64_t batch = pick(0, index % 4 ? 4 : 300), n = pick(0, index % 4 ? 150 : 3);
+  const int64_t d = pick(1, index % 4 == 1 ? 140 : 20);
+  const Floats tokens[] = {eighths(batch * n * d), eighths(batch * n * d)};
+  const Floats estimate = eighths(batch, 0), token_estimate = eighths(batch * n, 0);
+  const auto mask = random_mask(batch * n);
+  const bk::Moments<float> layout{nullptr, d};
+  return isas_agree(bk::supported_isas(), [&](const bk::Kernels& kernels) {
+    Floats state(layout.state_size());
+    std::vector<Floats> r;
+    for (const Floats& x : tokens) {
+      const bk::Problem p{batch, n, d, state.data(), x.data(), mask.get(),
+                          {estimate.data(), token_estimate.data()}};
+      r = {unwritten(batch), unwritten(batch), unwritten(batch * n), unwritten(layout.batch_size())};
+      Floats merged = unwritten(state.size());
+      kernels.distance_scores(p, r[0].data(), r[1].data(), r[2].data(), 2);
+      kernels.batch_moments(p, r[3].data(), 2);
+      kernels.merged_moments(d, state.data(), r[3].data(), merged.data(), 2);
+      state = merged;
+    }
+    r.push_back(state);
+    return r;
+  });
+}
+
+}  // namespace
+
+int main() { return run_examples(40, passes); }
