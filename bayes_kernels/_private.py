@@ -1,5 +1,6 @@
 """What `bayesian_transformer` needs and users have no call for. It may change in any release."""
 
+from bayes_kernels._ops.attention.api import attention_weights
 from bayes_kernels._ops.linear.tokens import in_pieces, map_tokens, zero_padding
 from bayes_kernels._ops.orders.api import Orders, jittered_orders, matched_orders, repeated_orders
 from bayes_kernels._ops.pooled.api import pooled_linear
@@ -10,7 +11,9 @@ from bayes_kernels._ops.scores.api import distance_scores, observe
 from bayes_kernels._ops.scores.problem import Batch, Moments, state_size
 from bayes_kernels._ops.sinkhorn.api import keyed_gumbel_sinkhorn
 from bayes_kernels._ops.summary.api import pass_summary
+from bayes_kernels._runtime import limits
 from bayes_kernels._runtime.files import atomic_path
+from bayes_kernels._runtime.library import in_backward
 from bayes_kernels._runtime.philox import draw_key
 
 __all__ = [
@@ -19,11 +22,14 @@ __all__ = [
     "Orders",
     "PassesToPool",
     "atomic_path",
+    "attention_weights",
     "distance_scores",
     "draw_key",
+    "in_backward",
     "in_pieces",
     "jittered_orders",
     "keyed_gumbel_sinkhorn",
+    "limits",
     "map_tokens",
     "matched_orders",
     "observe",

@@ -13,8 +13,8 @@ from bayes_kernels._runtime.files import atomic_path, write_json
 from bayes_kernels._tools import info
 from bayes_kernels._tools.bench import attention, command
 from bayes_kernels._tools.bench.case import Case, Settings
+from benchmarks._output import OUTPUT
 
-RESULTS = Path(__file__).resolve().parent / "results"
 BASE = Settings(batch=1, n=1024)
 LINES = {
     "passes_ms": "k PyTorch passes",
@@ -73,7 +73,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--passes", type=int, nargs="+", default=[1, 2, 5, 10, 20], help="values of k")
     add("--n", type=int, default=BASE.n, help="the length while k varies")
     add("--seconds", type=float, default=0.7, help="least time for each point")
-    add("--out", type=Path, default=RESULTS, help="folder for attention_scaling.json and .png")
+    add("--out", type=Path, default=OUTPUT, help="folder for attention_scaling.json and .png")
     args = parser.parse_args(argv)
     longest = attention._LONGEST_QUADRATIC  # beyond it, `bench` leaves out the k passes
     if not all(1 <= n <= longest for n in (*args.lengths, args.n)):

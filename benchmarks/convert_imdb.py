@@ -22,8 +22,9 @@ from bayesian_transformer import calibration, parameter_groups
 from bayesian_transformer._common.decomposition import decompose_uncertainty
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer.hf import convert
-from benchmarks._imdb.sources import load_split
+from benchmarks._imdb.sources import load_split, source_name
 from benchmarks._order_statistics import estimate, resamples
+from benchmarks._output import OUTPUT
 
 Batches = list[dict[str, Tensor]]
 
@@ -130,7 +131,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--data", default="stanfordnlp/imdb", help="a hub name, or a folder of parquet files")
-    add("--out", type=Path, default=Path(__file__).parent / "results" / "convert_imdb.json")
+    add("--out", type=Path, default=OUTPUT / "convert_imdb.json")
     add("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     add("--train", type=int, default=1600, help="training reviews, seen once")
     add("--test", type=int, default=2000, help="test reviews")
@@ -151,7 +152,8 @@ def main(argv: list[str] | None = None) -> None:
         raise SystemExit(f"error: {error}") from error
     report = {
         "format_version": 1,
-        "settings": {name: x for name, x in vars(args).items() if name not in ("data", "out")},
+        "settings": {name: x for name, x in vars(args).items() if name not in ("data", "out")}
+        | {"model": source_name(args.model)},
         "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
         **results,
     }

@@ -26,6 +26,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--trials", type=command.count, default=8, help="for each family, earlier ones included")
     add("--full", action="store_true", help="train on all rows, not on 6,000 short ones")
     args = parser.parse_args(argv)
+    args.output = command.output_folder(args)
     with command.logged(args.output):
         command.require("optuna", "sklearn")
         recipes = make_recipes(QUICK if args.quick else {} if args.full else SMALL, args.recipe)

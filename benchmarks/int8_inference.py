@@ -23,6 +23,7 @@ from bayesian_transformer import BayesianExpectationTransformerLayer, hf
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer.calibration import expected_calibration_error
 from benchmarks._imdb.data import add_data_arguments, load_corpus
+from benchmarks._output import OUTPUT
 
 LAYER_SHAPES = [(32, 128), (8, 512)]
 TIMED_ROWS = 128
@@ -123,7 +124,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--rows", type=int, help="score a stratified sample of this size (default: every row)")
     add("--test-length", type=int, default=2048, help="tokens kept of each text")
     add("--seconds", type=float, default=4, help="of timing for each case")
-    add("--output", type=Path, default=Path(__file__).parent / "results")
+    add("--output", type=Path, default=OUTPUT)
     add_data_arguments(parser)
     parser.set_defaults(tokenizer=None)  # the model's own
     args = parser.parse_args(argv)

@@ -28,6 +28,8 @@ if not __package__:  # Run as a script: make `benchmarks` importable.
 from bayes_kernels._runtime.files import write_json
 from bayesian_transformer.order_averaging import average_over_orders
 from benchmarks import _order_statistics as stats
+from benchmarks._imdb.sources import source_name
+from benchmarks._output import OUTPUT
 
 ANSWERS = [" negative", " positive"]
 LONG_ANSWERS = [" very negative", " somewhat negative", " fairly positive", " really positive"]
@@ -184,7 +186,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--queries", type=count, default=80, help="queries with 4 demonstrations; even")
     add("--spread-queries", type=count, default=6, help="queries with 5 demonstrations")
     add("--repeats", type=count, default=3, help="timings of each method")
-    add("--out", type=Path, default=Path(__file__).parent / "results", help="the results' folder")
+    add("--out", type=Path, default=OUTPUT, help="the results' folder")
     args = parser.parse_args(argv)
     if args.queries % 2:
         parser.error(f"--queries must be even, for a balanced sample, got {args.queries}")
@@ -201,8 +203,8 @@ def run(measure: Callable[..., dict[str, Any]], args: argparse.Namespace, path: 
     results = measure(model, tokenizer, reviews, args)
     report = {
         "format_version": 1,
-        "model": args.model,
-        "data": "/".join(Path(args.data).parts[-2:]),
+        "model": source_name(args.model),
+        "data": source_name(args.data),
         "machine": f"{platform.machine()}, {torch.get_num_threads()} threads",
         "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
         "wall_seconds": round(time.perf_counter() - start),

@@ -18,6 +18,7 @@ if not __package__:  # Run as a script: make `benchmarks` importable.
 from bayes_kernels._runtime.files import write_json
 from bayes_kernels._tools.bench.measure import interleaved
 from bayesian_transformer import hf
+from benchmarks._output import OUTPUT
 
 SHAPES = [(32, 128), (8, 512)]
 
@@ -75,7 +76,7 @@ def measure(batch: int, n: int, seconds: float) -> dict[str, Any]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=6, help="of timing for each shape")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--output", type=Path, default=OUTPUT)
     args = parser.parse_args(argv)
     torch.manual_seed(0)
     report = {

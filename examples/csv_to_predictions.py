@@ -48,6 +48,7 @@ def train(rows: Rows, tokenizer: Any, args: argparse.Namespace) -> Any:
         id2label=dict(enumerate(names)),
     )
     model = hf.BayesianTransformerForSequenceClassification(config)
+    model.fit_ngrams(**for_weights)
     pairs = zip(for_weights["input_ids"], for_weights["labels"], strict=True)
     Trainer(
         model,

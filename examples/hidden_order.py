@@ -7,7 +7,7 @@ the true order. The model has no position embeddings, so only learned permutatio
 """
 
 import argparse
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +43,8 @@ def run(seed: int, n: int = 32, steps: int = 600, frozen: bool = False) -> Resul
     layer = BayesianExpectationTransformerLayer(config | uniform)
     embed, head = nn.Embedding(SYMBOLS, WIDTH), nn.Linear(WIDTH, SYMBOLS)
     model = nn.ModuleList([embed, layer, head])
-    logits = layer.get_parameter("self_attn.averaging.generator.logits").requires_grad_(not frozen)
+    generator: Any = layer.self_attn.averaging.generator
+    generator.requires_grad_(not frozen)
     optimizer = torch.optim.Adam(parameter_groups(model, lr=3e-3))
 
     def score(size: int) -> tuple[Tensor, float]:
@@ -63,7 +64,7 @@ def run(seed: int, n: int = 32, steps: int = 600, frozen: bool = False) -> Resul
     model.eval()
     with torch.no_grad():
         accuracy = score(1000)[1]
-    slots = linear_assignment(logits.detach(), maximize=True)[:, true_index.argsort()]
+    slots = linear_assignment(generator.scores(), maximize=True)[:, true_index.argsort()]
     adjacent = slots.diff().abs() == 1
     in_some, in_average = adjacent.any(0).float().mean().item(), adjacent.float().mean().item()
     return Result(accuracy, in_some, in_average, slots, curve)

@@ -6,7 +6,7 @@ python examples/swap_layer.py
 import torch
 from torch import nn
 
-from bayesian_transformer import BayesianEncoderLayer, parameter_groups, record_uncertainty
+from bayesian_transformer import BayesianEncoderLayer, record_uncertainty
 
 
 def main() -> tuple[float, torch.Tensor]:
@@ -21,8 +21,8 @@ def main() -> tuple[float, torch.Tensor]:
     change = (encoder(x) - before).abs().max().item()
     print(f"largest change from the swap: {change:.1e}")
 
-    # The passes start equal. They come apart as the position bias learns, at a rate of its own.
-    optimizer = torch.optim.AdamW(parameter_groups(encoder.train(), lr=1e-3, bias_lr=0.1))
+    # The passes start equal. They come apart as the position bias learns.
+    optimizer = torch.optim.AdamW(encoder.train().parameters())
     for _ in range(40):
         batch = torch.randn(8, 48, 64)
         optimizer.zero_grad()
@@ -34,8 +34,9 @@ def main() -> tuple[float, torch.Tensor]:
 
     with torch.no_grad(), record_uncertainty(encoder.eval()) as records:
         encoder(x)
-    spread = records[-1]["epistemic_uncertainty"]
+    spread = records[-1]["spread"]
     print("spread of the last layer's passes, for each sample:", spread)
+    print("and their scores:", records[-1]["uncertainty"]["total"])
     return change, spread
 
 

@@ -14,6 +14,7 @@ something faster than the reference.
 import functools
 import importlib
 import os
+import threading
 import warnings
 from types import ModuleType
 
@@ -41,6 +42,7 @@ OPS = {
 }
 
 _warned: set[str] = set()
+_IMPORTING = threading.RLock()
 
 
 def fused(op: str) -> tuple[str, ...]:
@@ -60,7 +62,8 @@ def _package(op: str) -> ModuleType:
 
 @functools.cache
 def module(op: str, backend: str) -> ModuleType:
-    return importlib.import_module(f"bayes_kernels._ops.{OPS[op]}.{backend}")
+    with _IMPORTING:  # Python may hand one of two threads a module that is half imported.
+        return importlib.import_module(f"bayes_kernels._ops.{OPS[op]}.{backend}")
 
 
 def choose(

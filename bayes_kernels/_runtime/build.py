@@ -10,10 +10,12 @@ import os
 import platform
 import shlex
 import shutil
+import stat
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 from pathlib import Path
 from types import ModuleType
 
@@ -26,6 +28,7 @@ SOURCES = _PACKAGE / "_csrc" if (_PACKAGE / "_csrc").is_dir() else _PACKAGE.pare
 
 _OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]  # Apple's compiler has none
 _FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", *_OPENMP]
+_LOADING = threading.RLock()
 
 
 class BuildError(RuntimeError):
@@ -92,11 +95,25 @@ def why_missing(library: Library) -> str | None:
 
 @functools.cache
 def _load_once(library: Library) -> ModuleType | str:
+    """Threads that come here together get one module."""
+    with _LOADING:
+        return _shared(library)
+
+
+@functools.cache
+def _shared(library: Library) -> ModuleType | str:
+    if sys.platform == "win32":
+        return "the C++ kernels need GCC or Clang and POSIX, which Windows lacks. WSL has them."
     path = cached_path(library)
     try:
+        path.parent.mkdir(0o755, parents=True, exist_ok=True)
+        if path.parent.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
+            return (
+                f"anyone can write to the kernel cache {path.parent}. Run chmod o-w on it, or set "
+                "BAYES_KERNELS_CACHE to a folder of your own."
+            )
         with contextlib.suppress(ImportError):
             return _open(library, path)
-        path.parent.mkdir(parents=True, exist_ok=True)
         # The system releases this lock when its holder dies, unlike cpp_extension's own.
         with filelock.FileLock(path.with_suffix(".lock")):
             with contextlib.suppress(ImportError):  # built while we waited
@@ -107,12 +124,31 @@ def _load_once(library: Library) -> ModuleType | str:
         return str(error)
     except OSError as error:
         return (
-            f"the kernel cache {path.parent} is not writable ({error.strerror}). "
+            f"the kernel cache {path.parent} cannot be written ({error.strerror}). "
             "Set BAYES_KERNELS_CACHE to a writable folder."
         )
 
 
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _is_sound(path: Path) -> bool:
+    """Loading a damaged library kills the process, and another user's runs their code."""
+    try:
+        status = path.stat()
+        ours = status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+        return ours and path.with_suffix(".sha256").read_bytes() == _digest(path)
+    except OSError:
+        return False
+
+
 def _open(library: Library, path: Path) -> ModuleType:
+    if not _is_sound(path):
+        raise ImportError(
+            f"{path} is damaged, or others can write to it. Set BAYES_KERNELS_CACHE to a folder on "
+            "a file system that keeps permissions."
+        )
     spec = importlib.util.spec_from_file_location(library.module_name, path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -162,7 +198,11 @@ def _compile(library: Library, path: Path) -> None:
                 "later, OpenMP, ninja and Python's headers; `python -m bayes_kernels build` tries "
                 f"again. The build said:\n{child.stdout[-4000:]}"
             )
-        os.replace(Path(folder, f"{library.module_name}.so"), path)
+        built, digest = Path(folder, f"{library.module_name}.so"), Path(folder, "digest")
+        built.chmod(0o755)
+        digest.write_bytes(_digest(built))
+        digest.replace(path.with_suffix(".sha256"))
+        built.replace(path)
 
 
 def _include_paths() -> list[str]:

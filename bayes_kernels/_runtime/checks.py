@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayes_kernels._runtime import limits
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 REAL = (float, Real)  # the first is many times faster to test for
-MAX_SIDE = 2**30  # kernels hold the indices of tokens, rows and columns in 32 bits
-MAX_COUNT = 2**31 - 1  # matrices, samples and passes are numbered by words of the random counter
 
 
 def check_dense(required: Mapping[str, Any], optional: Mapping[str, Any]) -> None:
@@ -56,8 +56,9 @@ def bad_shape(name: str, x: Tensor, expected: object) -> ValueError:
 def check_count(name: str, value: int, lowest: int) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, Integral, torch.SymInt)):
         raise TypeError(f"{name} is {value!r}; expected an integer")
-    if not lowest <= value <= MAX_COUNT:
-        raise ValueError(f"{name} is {value!r}; expected an integer from {lowest} to 2**31 - 1")
+    if value < lowest:
+        raise ValueError(f"{name} is {value!r}; expected an integer of {lowest} or more")
+    limits.check(name, value)
 
 
 def check_key(name: str, key: Tensor | None, needed: bool) -> None:

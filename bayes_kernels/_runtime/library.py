@@ -13,6 +13,11 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0  # no public function says this under torch.compile
 
 
+def in_backward() -> bool:
+    """Whether a backward pass is running this code, as it does to repeat a checkpoint."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
 def define_op(
     qualified: str,
     schema: str,
@@ -22,14 +27,17 @@ def define_op(
     setup_context: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
     vmap: Callable[..., Any] | None = None,
+    waits: bool = False,
 ) -> Callable[..., Any]:
     """Defines the op "namespace::name", and returns a function that calls it.
 
     The op returns a tensor or a tuple of tensors, and takes its arguments by position.
     Without `backward`, differentiating it is an error. Without `vmap`, a batch is a loop.
+    One that `waits` for a GPU is kept out of the CUDA graphs of torch.compile.
     """
     namespace, name = qualified.split("::")
-    torch.library.define(qualified, schema, tags=torch.Tag.pt2_compliant_tag)
+    tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits]
+    torch.library.define(qualified, schema, tags=tags)
     torch.library.impl(qualified, "default", run)
     torch.library.register_fake(qualified, fake)
     op = getattr(getattr(torch.ops, namespace), name).default

@@ -62,6 +62,7 @@ class Op(Generic[P]):
     arguments: ClassVar[str]  # the problem's fields, as in a schema
     n_results: ClassVar[int] = 1
     n_differentiable: ClassVar[int] = 0
+    waiting_backends: ClassVar[tuple[str, ...]] = ()  # those whose forward may wait for a GPU
 
     def checked(self, p: P) -> P:
         """Refuses a bad problem, and gives a good one in the form that the backends take."""
@@ -166,6 +167,7 @@ class Op(Generic[P]):
             f"({self.arguments}, bool for_backward) -> {_tensors(self.n_results + 1)}",
             partial(self._forward, backend, True),
             partial(self._forward, backend, False),
+            waits=backend in self.waiting_backends,
             **hooks,
         )
 

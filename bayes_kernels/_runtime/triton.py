@@ -5,7 +5,10 @@ import functools
 import importlib
 import os
 import re
+import shutil
+import sysconfig
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -20,7 +23,9 @@ def why_missing() -> str | None:
     """The cause and the cure if Triton kernels cannot run here."""
     if reason := _why_no_triton():
         return reason
-    return None if os.environ.get("TRITON_INTERPRET") == "1" else _why_no_gpu()
+    return (
+        None if os.environ.get("TRITON_INTERPRET") == "1" else _why_no_gpu() or _why_no_compiler()
+    )
 
 
 @functools.cache
@@ -45,6 +50,17 @@ def _why_no_gpu() -> str | None:
             "a GPU here has compute capability {}.{}, and the kernels need {}.{}. "
             "If there is a newer one, hide the older with CUDA_VISIBLE_DEVICES."
         ).format(*oldest, *_OLDEST_GPU)
+    return None
+
+
+@functools.cache
+def _why_no_compiler() -> str | None:
+    """Triton builds its launcher from C, with the compilers that it looks for in this order."""
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    if not any(map(shutil.which, names)):
+        return f"Triton needs a C compiler, and {' or '.join(names)} is missing. Install gcc."
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's headers, which were not found. Install python3-dev."
     return None
 
 

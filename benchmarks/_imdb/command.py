@@ -12,20 +12,26 @@ import torch
 
 from bayesian_transformer._data.errors import DataError
 from benchmarks._imdb.data import add_data_arguments
-
-RESULTS = Path(__file__).resolve().parents[1] / "results"
+from benchmarks._imdb.sources import source_name
+from benchmarks._output import OUTPUT
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--seed", type=whole_number, default=0, help="the seed, or the first of several")
-    add("--output", type=Path, default=RESULTS, help="a folder; a killed run resumes from it")
+    add("--output", type=Path, help="a folder; a killed run resumes from it")
     add("--device", type=_device, default="cpu", help="such as cpu, cuda or cuda:1")
     add("--quick", action="store_true", help="a few thousand short texts: a check, not a result")
     add("--recipe", type=Path, help="a JSON file of settings to change, or a sweep's result")
     add_data_arguments(parser)
     return parser
+
+
+def output_folder(args: argparse.Namespace) -> Path:
+    """By default each data set has its own, and so have its quick runs."""
+    name = Path(source_name(args.data)).name + "-quick" * args.quick
+    return OUTPUT / name if args.output is None else args.output
 
 
 def whole_number(text: str, least: int = 0) -> int:
@@ -68,6 +74,8 @@ def logged(output: Path) -> Iterator[None]:
     try:
         yield
     except DataError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:
         sys.exit(f'error: {error}. In the checkout, run: pip install ".[imdb]"')

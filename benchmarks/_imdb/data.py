@@ -97,6 +97,7 @@ def _token_ids(strings: list[str], tokenizer: Any) -> list[Tensor]:
     cache = Path(datasets.config.HF_DATASETS_CACHE) / "bayes_kernels" / f"{key}.arrow"
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)
+        cache.parent.chmod(0o700)  # The ids spell out texts that may be private.
         if cache.exists():
             data = datasets.Dataset.from_file(str(cache))
         else:
@@ -110,6 +111,7 @@ def _token_ids(strings: list[str], tokenizer: Any) -> list[Tensor]:
                 new_fingerprint=key,
                 desc="Tokenising",
             )
+            cache.chmod(0o600)
     except (OSError, ArrowException) as error:
         raise DataError(
             f"cannot use the cache file {cache} ({error}). Delete it, or set HF_DATASETS_CACHE to "

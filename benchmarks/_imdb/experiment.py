@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     default = ["bayesian", "standard"]
     add("--models", nargs="+", choices=[*LABELS, "all"], default=default, help="the rows")
     add("--other-runs", type=command.count, help="the most seeds of rows besides those two")
+    add("--reuse-runs", action="store_true", help="take runs that other code or devices made")
+    add("--overwrite", action="store_true", help="replace a report of other data or settings")
     add("--use-cases", action="store_true", help="add few rows, active learning and a long run")
     add(
         "--shift",
@@ -42,6 +45,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def run(args: argparse.Namespace, runs: int) -> None:
+    args.output = command.output_folder(args)
     with command.logged(args.output):
         command.require("matplotlib", "sklearn", "scipy")
         recipes = make_recipes(QUICK if args.quick else {}, args.recipe)
@@ -57,7 +61,11 @@ def run(args: argparse.Namespace, runs: int) -> None:
             texts = load_outside(source, split, splits.corpus.tokenizer)
             outside[name] = shift.sample(name, splits.test.ids, texts)
         seeds = list(range(args.seed, args.seed + runs))
-        study = Study(recipes, splits, seeds, args.output, args.device, args.other_runs)
+        study = Study(
+            recipes, splits, seeds, args.output, args.device, args.other_runs, args.reuse_runs
+        )
+        if not args.overwrite:
+            _refuse_to_replace(study)
         rows = [row for row in LABELS if row in args.models or "all" in args.models]
 
         outcomes = _outcomes(study, rows)
@@ -75,6 +83,28 @@ def run(args: argparse.Namespace, runs: int) -> None:
         if outside or args.use_cases:
             _write(results, outcomes, args.output)
     print(report.markdown(results))
+
+
+def _refuse_to_replace(study: Study) -> None:
+    """A report and its models may only give way to more of the same."""
+    path = study.output / "benchmark_results.json"
+    if not path.exists():
+        return
+    cure = "pass another --output, or --overwrite"
+    try:
+        earlier = json.loads(path.read_text(encoding="utf-8"))
+        recipes = {family: dataclasses.asdict(x) for family, x in study.recipes.items()}
+        same = {
+            "other data": earlier["data"]["fingerprint"] == study.splits.corpus.fingerprint,
+            "another recipe": all(
+                x.items() <= recipes[k].items() for k, x in earlier["recipes"].items()
+            ),
+            "other seeds": set(earlier["seeds"]) <= set(study.seeds),
+        }
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DataError(f"cannot read {path} ({error!r}); {cure}") from error
+    for what in (what for what, agrees in same.items() if not agrees):
+        raise DataError(f"{study.output} holds the results of {what}; {cure}")
 
 
 def _cautions(splits: Splits) -> list[str]:

@@ -2,11 +2,14 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 
+from bayesian_transformer._data.errors import DataError
 from benchmarks._imdb import networks
 from benchmarks._imdb.predictions import write_predictions
+from benchmarks._imdb.standard import StandardClassifier
 from benchmarks._imdb.study import LABELS, Outcome, Study
 
 
@@ -32,16 +35,23 @@ def of_other_rows(output: Path, rows: list[str]) -> list[str]:
     return [name for name in names if (output / name).exists()]
 
 
+def _write_model(network: Any, temperature: float, folder: Path) -> None:
+    if isinstance(network, StandardClassifier):
+        notes = {"format_version": "2", "temperature": str(temperature)}
+        save_file(network.state_dict(), folder / "model.safetensors", notes)
+    else:
+        network.calibrator.temperature.fill_(temperature)
+        network.save_pretrained(folder)
+
+
 def _save_model(study: Study, row: str, outcome: Outcome) -> None:
     network, folder = study.finished(row, outcome.seed), study.output / f"model_{row}"
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft:
-        if row == "standard":
-            notes = {"format_version": "2", "temperature": str(outcome.temperature)}
-            save_file(network.state_dict(), Path(draft) / "model.safetensors", notes)
-        else:
-            network.calibrator.temperature.fill_(outcome.temperature)
-            network.save_pretrained(draft)
-        study.splits.corpus.tokenizer.save_pretrained(draft)
+        try:
+            _write_model(network, outcome.temperature, Path(draft))
+            study.splits.corpus.tokenizer.save_pretrained(draft)
+        except Exception as error:  # The libraries in Rust raise their own kinds on a full disk.
+            raise DataError(f"cannot write {folder}: {error}") from error
         for path in Path(draft).iterdir():
             path.replace(folder / path.name)

@@ -10,7 +10,8 @@ from bayesian_transformer._workflow.recipe import ClassifierRecipe
 
 _OFF_AT_ZERO = ("window", "max_pairs", "adversarial_norm")
 # The recipe without those three, which then does best with less training.
-PLAIN = dict.fromkeys(_OFF_AT_ZERO, 0) | {"epochs": 3, "train_length": 512, "word_dropout": 0.1}
+PLAIN = dict.fromkeys(_OFF_AT_ZERO, 0)
+PLAIN |= {"epochs": 3, "train_length": 512, "word_dropout": 0.1, "lr": 1e-3}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ _OF_DATA = ("train_length", "test_length", "validation_share", "train_rows", "te
 # Where a family's best settings on validation data differ from the defaults above.
 _TUNED: dict[str, dict[str, Any]] = {
     "bayesian": {},
-    "standard": {"positions": "none", "lr": 2e-3, "embedding_eps": 1e-2},
+    "standard": {"positions": "none", "lr": 1e-3, "adversarial_norm": 2.0},
 }
 
 

@@ -1,6 +1,7 @@
 """One model trained with one seed, and a folder that keeps each stage once it is done."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -12,10 +13,13 @@ from typing import Any
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 from tqdm import tqdm
 
+import bayes_kernels
+import bayesian_transformer
+from bayes_kernels._runtime.build import SOURCES
 from bayes_kernels._runtime.files import atomic_path
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer._data.texts import Texts
@@ -27,6 +31,7 @@ from benchmarks._imdb.splits import Splits
 log = logging.getLogger("imdb")
 
 _FORMAT_VERSION = 1
+_SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".cu", ".cuh")
 _ROWS_A_TICK = 2500  # of the progress bar
 
 
@@ -46,18 +51,23 @@ class Run:
     splits: Splits
     root: Path  # of all runs
     device: str = "cpu"
+    reuse: bool = False  # whether the run of other code, or of another device, will do
 
     @property
     def title(self) -> str:
         return f"{self.name}, seed {self.seed}"
 
-    @property
+    @functools.cached_property
     def folder(self) -> Path:
         """Named after all that decides the result, so that other settings never resume it."""
         corpus = self.splits.corpus
         inputs = json.dumps([self.recipe.settings(), corpus.fingerprint, corpus.classes])
         digest = hashlib.sha256(inputs.encode()).hexdigest()[:8]
-        return self.root / f"{self.name}-seed{self.seed}-{digest}"
+        stem = f"{self.name}-seed{self.seed}-{digest}"
+        own = self.root / f"{stem}-{torch.device(self.device).type}-{_code_digest()}"
+        if self.reuse and not own.exists():
+            return max(self.root.glob(f"{stem}*"), key=lambda x: x.stat().st_mtime, default=own)
+        return own
 
     def untrained(self, texts: Texts) -> Any:
         corpus = self.splits.corpus
@@ -125,6 +135,17 @@ class Run:
         return FileLock(self.folder / f".{stage}.lock")
 
 
+@functools.cache
+def _code_digest() -> str:
+    """Of torch's version, and of every source that can change a run."""
+    digest = hashlib.sha256(torch.__version__.encode())
+    packages = (Path(x.__file__ or "").parent for x in (bayes_kernels, bayesian_transformer))
+    for folder in (*packages, SOURCES, Path(__file__).parent):
+        for path in sorted(x for x in folder.rglob("*") if x.suffix in _SOURCE_SUFFIXES):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:8]
+
+
 def _write(path: Path, scores: Scores) -> None:
     flat = {
         f"{split}/{name}": x.contiguous()
@@ -133,7 +154,7 @@ def _write(path: Path, scores: Scores) -> None:
     }
     notes = {"format_version": str(_FORMAT_VERSION), "facts": json.dumps(scores.facts)}
     with atomic_path(path) as temporary:
-        save_file(flat, temporary, notes)
+        temporary.write_bytes(save(flat, notes))
 
 
 def _read(path: Path) -> Scores:

@@ -56,6 +56,7 @@ class Study:
     output: Path
     device: str
     other_runs: int | None = None  # the most seeds of a row other than the two families' own
+    reuse: bool = False
 
     def run(self, row: str, seed: int) -> Run:
         standard = row in STANDARD_FAMILY
@@ -67,7 +68,7 @@ class Study:
         recipe, splits = recipe.with_changes(changes), self.splits
         splits = dataclasses.replace(splits, train=splits.train.truncated(recipe.train_length))
         name = "standard" if standard else row
-        return Run(name, seed, recipe, splits, self.output / "runs", self.device)
+        return Run(name, seed, recipe, splits, self.output / "runs", self.device, self.reuse)
 
     def members(self) -> list[Run]:
         return [self.run("standard", self.seeds[0] + i) for i in range(MEMBERS)]

@@ -97,7 +97,9 @@ def _small_run(study: Study, family: str, seed: int, rows: int) -> Run:
     heads = Recipe.n_heads if SMALL["d_model"] % full.n_heads else full.n_heads
     recipe = _for_rows(full.with_changes(SMALL | {"train_rows": rows, "n_heads": heads}), rows)
     splits = make_splits(study.splits.corpus, recipe)
-    return Run(family, seed, recipe, splits, study.output / "runs" / "small", study.device)
+    return Run(
+        family, seed, recipe, splits, study.output / "runs" / "small", study.device, study.reuse
+    )
 
 
 def _for_rows(recipe: Recipe, rows: int) -> Recipe:

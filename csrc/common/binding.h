@@ -3,6 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include "common/interrupt.h"
 #include "common/isa.h"
 #include "common/tensor.h"
 
@@ -22,6 +23,11 @@ inline View to_view(py::handle source) {
   for (size_t axis = 0; axis < strides.size(); ++axis)
     view.stride[axis] = strides[axis].cast<int64_t>();
   return view;
+}
+
+template <class Work>
+void run(const Work& work) {
+  if (!run_unlocked(work)) throw py::error_already_set();
 }
 
 inline void bind_isas(py::module_& module) {

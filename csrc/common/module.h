@@ -7,6 +7,7 @@
 
 #include <new>
 
+#include "common/interrupt.h"
 #include "common/isa.h"
 
 namespace bk {
@@ -21,16 +22,10 @@ int address(PyObject* source, void* to) {
 using Converter = int (*)(PyObject*, void*);
 constexpr Converter in = address<const float>, out = address<float>, flags = address<const bool>;
 
-struct Unlocked {
-  ~Unlocked() { PyEval_RestoreThread(state); }
-  PyThreadState* state = PyEval_SaveThread();
-};
-
 template <class Body>
 PyObject* run(const char* isa, const Body& body) {
   try {
-    const Unlocked unlocked;
-    body(kernels_for(isa));
+    if (!run_unlocked([&] { body(kernels_for(isa)); })) return nullptr;
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
   } catch (const std::exception& error) {

@@ -131,6 +131,34 @@ def test_a_killed_run_resumes_to_the_same_result(full, toy_arguments, tmp_path, 
     assert read_predictions(tmp_path, "bayesian") == read_predictions(full, "bayesian")
 
 
+def test_results_are_kept_and_runs_are_reused_only_by_their_own_code(
+    toy_arguments, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("benchmarks._imdb.plots.draw_all", lambda *_: None)
+    monkeypatch.setattr(
+        "benchmarks._imdb.timing.time_rows", lambda *_: {"epoch": {}, "inference": {}}
+    )
+    monkeypatch.setattr("benchmarks._imdb.command.OUTPUT", tmp_path)
+    taken = killed_after(None, monkeypatch)
+
+    def steps(*more):
+        taken.clear()
+        benchmark_transformer_comparison.main([*toy_arguments, "--models", "standard", *more])
+        return len(taken)
+
+    assert (steps(), steps()) == (20, 0)
+    report = (tmp_path / "data" / "benchmark_results.json").read_text()
+    assert str(Path(toy_arguments[1]).parent) not in report
+    with pytest.raises(SystemExit, match="holds the results of other seeds"):
+        steps("--seed", "1")
+    with pytest.raises(SystemExit, match="holds the results of other data"):
+        steps("--test-split", "train")
+    monkeypatch.setattr("benchmarks._imdb.runs._code_digest", lambda: "changed")
+    assert (steps("--reuse-runs"), steps(), steps("--seed", "1", "--overwrite")) == (0, 20, 20)
+    cache = Path(datasets.config.HF_DATASETS_CACHE, "bayes_kernels")
+    assert not any(path.stat().st_mode & 0o077 for path in (cache, *cache.iterdir()))
+
+
 def test_use_cases(toy_arguments, tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks._imdb.use_cases._SIZES", (30, 8000))
     monkeypatch.setattr("benchmarks._imdb.use_cases._FEWEST_ROWS_SEEN", 100)

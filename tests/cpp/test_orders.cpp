@@ -45,6 +45,7 @@ bool passes(int index) {
   for (int64_t at = 0; at < p.batch * p.n; ++at) mask[at] = pick(0, at / p.n);
   p.slots = slots.empty() ? nullptr : slots.data();
   p.logits = logits.empty() ? nullptr : logits.data();
+  if (p.logits) p.spread = 1;
   p.mask = mask.get();
 
   Indices plainest(p.passes * p.batch * p.n), ranks(p.batch * p.n);

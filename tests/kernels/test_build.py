@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from bayes_kernels import permuted_attention
-from bayes_kernels._runtime import build, native
+from bayes_kernels._runtime import backends, build, native, triton
 from bayes_kernels._tools.bench.measure import thread_count
 from tests import processes
 from tests.backends import Target
@@ -45,6 +45,16 @@ try:
 except RuntimeError:
     print("refused by name")
 """
+FROM_THREADS = """
+import concurrent.futures, sys, torch
+from bayes_kernels import permuted_attention
+sys.setswitchinterval(1e-6)
+x = torch.ones(1, 1, 2, 4)
+def attend(_):
+    return permuted_attention(x, x, x, torch.arange(2)[None], torch.zeros(1, 3), backend="cpu")
+pool = concurrent.futures.ThreadPoolExecutor(8)
+print([*{out.sum().item() for out in pool.map(attend, range(8))}])
+"""
 
 
 @pytest.fixture
@@ -59,7 +69,7 @@ def sources(tmp_path, monkeypatch):
 
 
 def load_afresh():
-    return build._load_once.__wrapped__(TINY)
+    return build._shared.__wrapped__(TINY)
 
 
 @pytest.mark.slow
@@ -111,6 +121,47 @@ def test_the_cache_follows_the_source_and_torch_and_needs_no_compiler(sources, m
     assert load_afresh().__doc__ == "CHANGED"
     monkeypatch.setattr(torch, "__version__", "99.0")
     assert "'no-such-compiler' was not found" in load_afresh()
+
+
+def test_a_library_that_is_cut_or_open_to_all_is_not_loaded(sources, monkeypatch):
+    build.cache_folder().mkdir()
+    build._compile(TINY, path := build.cached_path(TINY))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    whole, rebuilding = path.read_bytes(), "'no-such-compiler' was not found"
+    path.write_bytes(whole[: len(whole) // 3])
+    assert rebuilding in load_afresh()
+    path.write_bytes(whole)
+    path.chmod(0o777)
+    assert rebuilding in load_afresh()
+    path.chmod(0o755)
+    path.parent.chmod(0o777)
+    assert "anyone can write to the kernel cache" in load_afresh()
+    path.parent.chmod(0o755)
+    assert load_afresh().__doc__ == "ANSWER"
+
+
+def test_first_calls_from_several_threads_agree():
+    assert "[8.0]" in processes.run("-c", FROM_THREADS)
+
+
+def test_windows_gets_one_warning_and_the_reference(tmp_path):
+    pretend = (
+        "import os, sys, filelock, bayes_kernels; sys.platform = 'win32'; del os.geteuid, os.fork"
+    )
+    output = processes.run("-c", pretend + ATTEND, BAYES_KERNELS_CACHE=tmp_path / "cache")
+    assert output.count("WSL has them") == 1 and "[8.0, 8.0]" in output
+    assert "refused by name" in output and not (tmp_path / "cache").exists()
+
+
+def test_triton_is_not_chosen_without_a_c_compiler(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    for name in ("_why_no_triton", "_why_no_gpu"):
+        monkeypatch.setattr(triton, name, lambda: None)
+    monkeypatch.setattr(triton, "_why_no_compiler", triton._why_no_compiler.__wrapped__)
+    with pytest.warns(RuntimeWarning, match="Triton needs a C compiler"):
+        assert backends.resolve("permuted_attention", None, "cuda", torch.float32) == "reference"
 
 
 @pytest.mark.slow

@@ -82,13 +82,14 @@ def test_the_classifier_and_its_next_save():
     first = json.loads(Path("classifier/config.json").read_text())["format_version"] == 1
     for folder in ("classifier", "again"):
         model = load_whole("AutoModelForSequenceClassification", folder)
-        predicted = model.predict(**batch)
-        if first:
+        predicted, logits = model.predict(**batch), model(**batch).logits
+        if first:  # It left the temperature out of `forward`.
+            logits = logits * model.calibrator.temperature
             layers = model._encode(
                 model.layers, *model._embed(batch["input_ids"], batch["attention_mask"]), True
             )
             predicted["layer_uncertainty"] = as_in_version_1(layers)["uncertainty"]["total"]
-        assert_keeps({"forward": model(**batch).logits, "predict": predicted}, outputs)
+        assert_keeps({"forward": logits, "predict": predicted}, outputs)
         assert list(model.review_threshold) == rule
         model.save_pretrained("again")
 
@@ -99,13 +100,17 @@ def test_a_converted_model_and_its_next_save(name):
     # A token classifier's predictions at padding mean nothing.
     rows = batch["attention_mask"].bool() if "Token" in auto else slice(None)
 
+    # Version 1 left the temperature out of these logits.
+    first = json.loads(Path(name, "config.json").read_text())["bayesian_format_version"] == 1
+    scale = 1.7 if first else 1
+
     def at_rows(x):
         return {key: at_rows(part) for key, part in x.items()} if isinstance(x, dict) else x[rows]
 
     for folder in (name, "again"):
         model = load_whole(auto, folder)
-        assert_keeps(model(**batch).logits, outputs["forward"])
-        assert_keeps(model.passes(**batch, branch_layers=2)["logits"], outputs["passes"])
+        assert_keeps(model(**batch).logits * scale, outputs["forward"])
+        assert_keeps(model.passes(**batch, branch_layers=2)["logits"] * scale, outputs["passes"])
         predicted = model.predict(**batch)
         assert_keeps(
             at_rows({key: predicted[key] for key in outputs["predict"]}),
@@ -114,7 +119,7 @@ def test_a_converted_model_and_its_next_save(name):
         assert "needs_review" not in predicted and "unfamiliarity" not in predicted
         model.save_pretrained("again")
     model.load_state_dict(load_file(f"{name}/model.safetensors"))
-    assert_keeps(model.passes(**batch, branch_layers=2)["logits"], outputs["passes"])
+    assert_keeps(model.passes(**batch, branch_layers=2)["logits"] * scale, outputs["passes"])
 
 
 def confidences(row):
@@ -142,11 +147,14 @@ def compare(monkeypatch, tmp_path):
     if (
         torch.load(run_folders()[0] / "checkpoint.pt")["format_version"] == 1
     ):  # as CHANGELOG.md says
-        earlier = PLAIN | {"ngrams": False, "standard": {"word_dropout": 0.2}}
+        earlier = PLAIN | {
+            "ngrams": False,
+            "standard": {"word_dropout": 0.2, "embedding_eps": 0.01},
+        }
         recipe.write_text(json.dumps(earlier | json.loads(recipe.read_text())))
 
     def run():
-        benchmark_transformer_comparison.main([*IMDB, "--output", "imdb/out"])
+        benchmark_transformer_comparison.main([*IMDB, "--output", "imdb/out", "--reuse-runs"])
         return Path("imdb/out/training.log").read_text()
 
     return run

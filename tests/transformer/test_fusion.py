@@ -166,7 +166,7 @@ def test_the_orders_of_eval_follow_every_change():
     first = positions_of(averaging, 8)
     averaging.eval_key.data[0] += 1
     assert not torch.equal(positions_of(averaging, 8), first)
-    averaging.generator.logits.data.copy_(100 * torch.eye(8).flip(0))
+    averaging.generator.logits.data.view(5, 8, 8).copy_(torch.eye(8).flip(0))
     assert positions_of(averaging, 8).tolist() == [list(range(7, -1, -1))] * 5
 
 

@@ -169,12 +169,33 @@ def test_padding_changes_no_gradient():
 
 
 def test_every_spelling_of_padding_agrees():
-    layer, x, mask = make_layer().eval(), torch.randn(3, 10, 32), lengths_mask(10, 10, 4, 7).flip(1)
+    layer, x = used(make_layer()).eval(), torch.randn(3, 10, 32)
+    mask = lengths_mask(10, 10, 4, 7).flip(1)
     keys = mask[:, None, None]
     additive = [torch.where(keys, 0, low) for low in (-math.inf, -1e4, torch.finfo().min)]
     expected = layer(x, mask, return_uncertainty=True)
-    for other in (mask.float(), mask.long(), mask.to(torch.uint8), keys, keys.int(), *additive):
+    pairs = keys.expand(3, 1, 10, 10), keys & keys.mT, keys.expand(3, 4, 10, 10)
+    shapes = (mask, mask[:, None], keys, *pairs, pairs[1][:, 0])
+    dtypes = (torch.bool, torch.uint8, torch.int64, torch.float32)
+    spellings = [x.to(dtype) for x in shapes for dtype in dtypes]
+    x = x.masked_fill(~mask[..., None], math.nan)
+    for other in (*spellings, *additive, *(x.expand(3, 1, 10, 10) for x in additive)):
         torch.testing.assert_close(layer(x, other, return_uncertainty=True), expected)
+
+
+def test_padding_inside_a_causal_mask_is_padding_and_a_strict_one_has_none():
+    layer, x, real = used(make_layer()).eval(), torch.randn(1, 10, 32), lengths_mask(10, 6)
+    causal = torch.ones(1, 10, 10).tril().bool()
+    padded, short = layer(x, causal & real, True), layer(x[:, :6], causal[:, :6, :6], True)
+    torch.testing.assert_close(padded["uncertainty"], short["uncertainty"])
+    assert layer(x, causal.tril(-1))["hidden_states"].any(2).all()
+
+
+def test_a_traced_layer_refuses_an_additive_mask_without_reading_it():
+    torch.compiler.reset()
+    compiled = torch.compile(make_layer().eval(), fullgraph=True, backend="eager")
+    with pytest.raises(RuntimeError, match="mask holds a negative number"):
+        compiled(torch.randn(1, 4, 32), torch.tensor([[0, 0, -10000, -10000]]))
 
 
 def test_causal_masks_leak_no_later_content():
@@ -182,7 +203,7 @@ def test_causal_masks_leak_no_later_content():
     changed = torch.cat([x[:, :6], torch.randn(2, 4, 32)], dim=1)
     causal = torch.ones(1, 10, 10).tril()
     expected = layer(x, causal.bool())["hidden_states"][:, :6]
-    for mask in (causal.long(), causal.log().double(), causal.bool().expand(2, 4, 10, 10)):
+    for mask in (causal, causal.long(), causal.log().double(), causal.bool().expand(2, 4, 10, 10)):
         torch.testing.assert_close(layer(changed, mask)["hidden_states"][:, :6], expected)
 
 
@@ -205,8 +226,11 @@ def test_checkpointing_gives_the_same_gradients(learned):
         layer, x, lambda x: checkpoint(layer, x, mask, True, use_reentrant=False)
     )
     torch.testing.assert_close(recommended, expected, atol=0, rtol=0)
-    with pytest.warns(UserWarning, match="use_reentrant=False"):
-        torch.testing.assert_close(gradients(layer, x, reentrant), expected)
+    torch.testing.assert_close(gradients(layer, x, reentrant), expected)
+    with pytest.raises(RuntimeError, match="Pass use_reentrant=False"):
+        gradients(layer, x, lambda x: checkpoint(layer, x, mask, True, use_reentrant=True))
+    with torch.no_grad():
+        assert not layer(x.requires_grad_())["hidden_states"].requires_grad
 
 
 def test_spread_of_the_mean_falls_as_the_root_of_k():
@@ -293,6 +317,11 @@ def test_config_is_resolved_and_takes_dataclasses():
         ({"k_permutation": 3}, "unknown key 'k_permutation'; did you mean 'k_permutations'"),
         ({"n_heads": 5}, "d_model is 32; expected a multiple of n_heads, 5"),
         ({"k_permutations": 0}, "k_permutations is 0"),
+        ({"k_permutations": 10**9}, "k_permutations is 1000000000; the limit is 1,024"),
+        ({"n_positions": 10**6}, "n_positions is 1000000; the limit"),
+        ({"n_positions": 4096, "k_permutations": 1000}, "k_permutations . n_positions..2 is"),
+        ({"radius": 10**10}, "radius is 10000000000; the limit"),
+        ({"d_ff": 10**10}, "d_ff is 10000000000; the limit"),
         ({"radius": 1.5}, "radius is 1.5"),
         ({"dropout": "0.1"}, "dropout is '0.1'"),
         ({"permutation_spread": math.nan}, "permutation_spread is nan"),
@@ -311,7 +340,9 @@ def test_bad_config_is_refused(config, message):
         (torch.ones(2, 5, dtype=torch.long), None, "x has dtype torch.int64"),
         (torch.ones(2, 5, 31), None, r"x has shape \(2, 5, 31\)"),
         (torch.ones(2, 5, 32), torch.ones(5, 5), r"as mask\[None\]"),
-        (torch.ones(2, 5, 32), torch.zeros(2, 5).log(), r"mask holds -inf"),
+        (torch.ones(2, 5, 32), torch.zeros(2, 5).log(), "mask holds a negative"),
+        (torch.ones(2, 5, 32), torch.full((2, 5), -10000), "mask holds a negative"),
+        (torch.ones(2, 5, 32), torch.full((2, 1, 1, 5), -10000), "mask holds a negative"),
         (torch.ones(2, 5, 32), torch.ones(5), r"mask has shape \(5,\)"),
         (torch.ones(2, 5, 32), torch.ones(3, 5, 5), r"mask has shape \(3, 5, 5\)"),
         (torch.ones(2, 5, 32), [[1]], "mask is a list"),

@@ -50,7 +50,7 @@ def test_it_teaches_a_layer_which_samples_are_noisy():
         optimizer.step()
     found = layer.eval()(x, return_uncertainty=True)["uncertainty"]
     assert found["aleatoric"][noisy].mean() > 3 * found["aleatoric"][~noisy].mean()
-    assert error_auroc(found["total"], noisy) > error_auroc(found["epistemic"], noisy) + 0.2
+    assert error_auroc(found["total"], noisy) > max(0.9, error_auroc(found["epistemic"], noisy))
     strange = layer(x + 4 * torch.randn(16), return_uncertainty=True)["uncertainty"]["total"]
     assert strange.min() > found["total"].median()
 

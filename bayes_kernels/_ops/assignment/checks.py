@@ -5,12 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from bayes_kernels._runtime.checks import MAX_SIDE, bad_shape, check_dtype
+from bayes_kernels._runtime import limits
+from bayes_kernels._runtime.checks import bad_shape, check_dtype
 
 
 def check_cost(cost: Tensor) -> None:
     check_dtype("cost", cost, (torch.float32, torch.float64))
-    if cost.dim() < 2 or cost.shape[-2] > MAX_SIDE or cost.shape[-1] > MAX_SIDE:
+    if cost.dim() < 2 or cost.shape[-2] > limits.SIDE or cost.shape[-1] > limits.SIDE:
         raise bad_shape("cost", cost, "(..., r, c) with r, c <= 2**30")
 
 

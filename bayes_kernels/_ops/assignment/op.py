@@ -32,6 +32,7 @@ class Assignment(Op[Problem]):
     name = "linear_assignment"
     problem = Problem
     arguments = "Tensor cost, bool maximize, bool check"
+    waiting_backends = ("reference", "cuda")
 
     def checked(self, p: Problem) -> Problem:
         check_devices(p)

@@ -5,6 +5,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
+from bayes_kernels._ops.attention import reference
 from bayes_kernels._ops.attention.checks import check_options
 from bayes_kernels._ops.attention.op import ATTENTION
 from bayes_kernels._ops.attention.problem import Problem
@@ -97,6 +98,19 @@ def permuted_attention(
         problem = ATTENTION.checked(problem)._replace(relaxed=None, ranks=None)
     out, var = ATTENTION(problem, backend)
     return (out, var) if reduce == "mean_var" else out
+
+
+@torch.no_grad()
+def attention_weights(
+    query: Tensor, key: Tensor, positions: Tensor, bias: Tensor, attn_mask: Tensor | None,
+    is_causal: bool, query_mask: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """(B, H, n, n): the passes' mean weights, which no fused backend ever forms."""
+    mask = None if attn_mask is None else _autocast(attn_mask)
+    query, key = _autocast(query), _autocast(key)
+    tensors = query, key, key, bias, None, positions, None, mask, query_mask, None
+    problem = Problem(*tensors, 0.0, is_causal, query.shape[-1] ** -0.5, "mean")
+    return reference.mean_weights(ATTENTION.checked(problem))
 
 
 def _autocast(x: Tensor) -> Tensor:

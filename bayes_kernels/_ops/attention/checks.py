@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._ops.attention.problem import Problem
+from bayes_kernels._runtime import limits
 from bayes_kernels._runtime.checks import (
     FLOATS,
     INTEGERS,
-    MAX_SIDE,
     REAL,
     bad_shape,
     check_devices,
@@ -43,7 +43,7 @@ def _check_inputs(
     query: Tensor, key: Tensor, value: Tensor, positions: Tensor, bias: Tensor
 ) -> None:
     check_dtype("query", query, FLOATS)
-    if query.dim() != 4 or query.shape[3] == 0 or query.shape[2] > MAX_SIDE:
+    if query.dim() != 4 or query.shape[3] == 0 or query.shape[2] > limits.SIDE:
         raise bad_shape("query", query, "(B, H, n, d) with d >= 1 and n <= 2**30")
     for name, x in (("key", key), ("value", value)):
         check_dtype(name, x, (query.dtype,))

@@ -1,7 +1,9 @@
-"""The definition in plain PyTorch, on any device. Its memory is quadratic in n."""
+"""The definition in plain PyTorch, on any device. With gradients, its memory is quadratic in n."""
 
 import contextlib
+import functools
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,12 +12,14 @@ from bayes_kernels._ops.attention.checks import checked_positions
 from bayes_kernels._ops.attention.problem import RELAXED_LOG_CAP, Problem
 from bayes_kernels._runtime.philox import dropout_scale, dropout_threshold, philox
 
+_MOST_SCORES = 2**21  # in one piece
+
 
 def run(p: Problem) -> tuple[Tensor, Tensor]:
     """The output, and the variance (empty unless it is asked for)."""
-    device = p.query.device.type
-    with contextlib.nullcontext() if p.query.is_meta else torch.autocast(device, enabled=False):
-        passes = _passes(p)
+    with _full_precision(p):
+        value = p.value.to(p.bias.dtype)
+        passes = _by_pieces(p, lambda weights, used: [x @ value.where(used, 0) for x in weights])
     out = (passes if p.reduce == "none" else passes.mean(0)).to(p.query.dtype)
     if p.reduce != "mean_var":
         return out, passes.new_empty(0)
@@ -23,20 +27,45 @@ def run(p: Problem) -> tuple[Tensor, Tensor]:
     return out, (spread - spread.mean(0)).square().mean(0)
 
 
-def _passes(p: Problem) -> Tensor:
-    query, key, value = (x.to(p.bias.dtype) for x in (p.query, p.key, p.value))
-    asks = None if p.query_mask is None else p.query_mask[:, None, :, None]
-    query = query if asks is None else query.where(asks, 0)
-    mask = _additive_mask(p)
-    # Padded slots may hold NaN, which a zero weight would not remove.
-    unused = (mask == -math.inf).all(-2).unsqueeze(-1)
-    key, value = key.masked_fill(unused, 0), value.masked_fill(unused, 0)
-    scores = (query @ key.mT * p.scale + mask).masked_fill(mask == -math.inf, -math.inf)
-    keep = None if p.dropout_key is None else _dropout_factors(p, p.dropout_key)
+def mean_weights(p: Problem) -> Tensor:
+    with _full_precision(p):
+        total = _by_pieces(p, lambda weights, _: [functools.reduce(torch.add, weights)])
+    return (total[0] / len(p.positions)).to(p.query.dtype)
 
-    passes = []
-    for m, slots in enumerate(checked_positions(p.positions, p.ranks)):
-        offsets = slots.unsqueeze(1) - slots.unsqueeze(2)  # [b, i, j] = slot_j - slot_i
+
+def _full_precision(p: Problem) -> contextlib.AbstractContextManager[object]:
+    if p.query.is_meta:
+        return contextlib.nullcontext()
+    return torch.autocast(p.query.device.type, enabled=False)
+
+
+def _by_pieces(p: Problem, finish: Callable[[Iterator[Tensor], Tensor], list[Tensor]]) -> Tensor:
+    """Stacks `finish(each pass's weights, which keys are used)`, for a few queries at a time."""
+    batch, heads, n, _ = p.query.shape
+    tensors = (x for x in (*p[:5], p.mask) if x is not None)
+    recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    pieces = [slice(None)]
+    if not (recorded or torch.compiler.is_compiling() or p.relaxed is not None):
+        size = max(_MOST_SCORES // max(batch * heads * n, 1), 16)
+        pieces = [slice(at, at + size) for at in range(0, max(n, 1), size)]
+    p = p._replace(positions=checked_positions(p.positions, p.ranks))
+    parts = []
+    for rows in pieces:
+        mask = _additive_mask(p, rows)
+        # Padded slots may hold NaN, which a zero weight would not remove.
+        used = (mask != -math.inf).any(-2).unsqueeze(-1)
+        parts.append(torch.stack(finish(_weights(p, rows, mask, used), used)))
+    out = torch.cat(parts, dim=3) if len(parts) > 1 else parts[0]
+    return out if p.query_mask is None else out.where(p.query_mask[:, None, :, None], 0)
+
+
+def _weights(p: Problem, rows: slice, mask: Tensor, used: Tensor) -> Iterator[Tensor]:
+    query, key = p.query[:, :, rows].to(p.bias.dtype), p.key.to(p.bias.dtype).where(used, 0)
+    query = query if p.query_mask is None else query.where(p.query_mask[:, None, rows, None], 0)
+    scores = (query @ key.mT * p.scale + mask).masked_fill(mask == -math.inf, -math.inf)
+    keep = None if p.dropout_key is None else _dropout_factors(p, p.dropout_key, rows)
+    for m, slots in enumerate(p.positions):
+        offsets = slots.unsqueeze(1) - slots[:, rows, None]  # [b, i, j] = slot_j - slot_i
         logits = scores + _banded(p.bias, offsets)
         empty = (logits == -math.inf).all(-1, keepdim=True)
         logits = logits.masked_fill(empty, 0)
@@ -46,20 +75,18 @@ def _passes(p: Problem) -> Tensor:
             change = unbiased.exp().detach() * _band_change(p.relaxed[m], p.ranks, p.bias, offsets)
             weights = weights + change - weights.detach() * change.sum(-1, keepdim=True)
         weights = weights.masked_fill(empty, 0)
-        passes.append((weights if keep is None else weights * keep) @ value)
-    return torch.stack(passes) if asks is None else torch.stack(passes).where(asks, 0)
+        yield weights if keep is None else weights * keep
 
 
-def _additive_mask(p: Problem) -> Tensor:
+def _additive_mask(p: Problem, rows: slice) -> Tensor:
     n = p.query.shape[2]
     mask = torch.zeros(1, 1, 1, n, dtype=p.bias.dtype, device=p.query.device)
-    if p.mask is not None and p.mask.dtype == torch.bool:
-        mask = torch.where(p.mask, mask, -math.inf)
-    elif p.mask is not None:
-        mask = mask + p.mask
+    if p.mask is not None:
+        given = p.mask if p.mask.shape[2] == 1 else p.mask[:, :, rows]
+        mask = torch.where(given, mask, -math.inf) if given.dtype == torch.bool else mask + given
     if p.is_causal:
         index = torch.arange(n, device=mask.device)
-        mask = torch.where(index <= index.unsqueeze(1), mask, -math.inf)
+        mask = torch.where(index <= index[rows, None], mask, -math.inf)
     return mask
 
 
@@ -84,12 +111,12 @@ def _band_change(relaxed: Tensor, ranks: Tensor, bias: Tensor, offsets: Tensor) 
     return (moves @ band + band @ moves.mT) * together.unsqueeze(1)
 
 
-def _dropout_factors(p: Problem, key: Tensor) -> Tensor:
+def _dropout_factors(p: Problem, key: Tensor, rows: slice) -> Tensor:
     """Weight (b, h, i, j) takes half-word j % 8, low half first, of counter (i, j // 8, h, b)."""
     batch, heads, n, _ = p.query.shape
     b, h, i, group = (
         torch.arange(size, device=key.device) for size in (batch, heads, n, (n + 7) // 8)
     )
-    words = philox(key, i[:, None], group, h[:, None, None], b[:, None, None, None])
+    words = philox(key, i[rows, None], group, h[:, None, None], b[:, None, None, None])
     bits = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(-3)[..., :n]
     return (bits >= dropout_threshold(p.dropout_p)).to(p.bias.dtype) * dropout_scale(p.dropout_p)

@@ -35,8 +35,13 @@ def repeated_orders(
 
 
 def matched_orders(
-    logits: Tensor, saved_key: Tensor, n: int, mask: Tensor | None, backend: str | None = None
+    logits: Tensor,
+    saved_key: Tensor,
+    n: int,
+    mask: Tensor | None,
+    backend: str | None = None,
+    unit: float = 1.0,
 ) -> Orders:
-    """Repeats the best matchings of the (k, N, N) `logits` plus the key's fixed Gumbel noise."""
-    problem = Problem(saved_key, logits.detach(), mask, "fixed", logits.shape[0], n, 0.0)
+    """Repeats the best matchings of `unit * logits`, (k, N, N), plus the key's Gumbel noise."""
+    problem = Problem(saved_key, logits.detach(), mask, "fixed", logits.shape[0], n, unit)
     return Orders(*ORDERS(problem, backend))

@@ -3,9 +3,9 @@
 import torch
 
 from bayes_kernels._ops.orders.problem import Problem
+from bayes_kernels._runtime import limits
 from bayes_kernels._runtime.checks import (
     FLOATS,
-    MAX_SIDE,
     bad_shape,
     check_count,
     check_devices,
@@ -17,7 +17,7 @@ from bayes_kernels._runtime.checks import (
 def checked(p: Problem) -> Problem:
     check_devices(p)
     check_count("k", p.k, lowest=1)
-    if not 0 <= p.n <= MAX_SIDE:
+    if not 0 <= p.n <= limits.SIDE:
         raise ValueError(f"n is {p.n}; expected 0 to 2**30")
     if not p.spread >= 0:
         raise ValueError(f"spread is {p.spread}; expected 0 or more")
@@ -32,7 +32,12 @@ def checked(p: Problem) -> Problem:
         raise ValueError(f"kind is {p.kind!r}; expected 'fixed', since there are logits")
     check_dtype("logits", p.logits, FLOATS)
     shape = p.logits.shape
-    if len(shape) != 3 or shape[0] != p.k or shape[1] != shape[2] or not 0 < shape[1] <= MAX_SIDE:
+    if (
+        len(shape) != 3
+        or shape[0] != p.k
+        or shape[1] != shape[2]
+        or not 0 < shape[1] <= limits.SIDE
+    ):
         raise bad_shape("logits", p.logits, f"({p.k}, N, N) with N from 1 to 2**30")
     return p._replace(logits=p.logits.float())
 
@@ -47,7 +52,7 @@ def _check_source(p: Problem) -> None:
             raise bad_shape("the saved key", p.source, (4,))
     elif p.kind == "slots":
         check_dtype("slots", p.source, (torch.int64,))
-        if len(shape) != 2 or shape[0] != p.k or not 0 < shape[1] <= MAX_SIDE:
+        if len(shape) != 2 or shape[0] != p.k or not 0 < shape[1] <= limits.SIDE:
             raise bad_shape("slots", p.source, f"({p.k}, N) with N from 1 to 2**30")
     else:
         raise ValueError(f"kind is {p.kind!r}; expected 'fresh', 'fixed' or 'slots'")

@@ -19,4 +19,4 @@ class Problem(NamedTuple):
     kind: str
     k: int
     n: int
-    spread: float  # of a key without logits
+    spread: float  # of the jitter, or the unit of the logits

@@ -18,7 +18,8 @@ from bayes_kernels._ops.linear.checks import check_linear
 from bayes_kernels._ops.linear.dense import DenseOp
 from bayes_kernels._ops.pooled import BACKENDS, reference
 from bayes_kernels._ops.pooled.problem import Problem
-from bayes_kernels._runtime.checks import MAX_SIDE, bad_shape
+from bayes_kernels._runtime import limits
+from bayes_kernels._runtime.checks import bad_shape
 from bayes_kernels._runtime.op import Layout, Tensors
 
 
@@ -29,7 +30,7 @@ class Pooled(DenseOp[Problem]):
     n_differentiable = 3
 
     def checked(self, p: Problem, mixed: bool = False) -> Problem:
-        if p.input.dim() != 3 or p.input.shape[1] > MAX_SIDE:
+        if p.input.dim() != 3 or p.input.shape[1] > limits.SIDE:
             raise bad_shape("input", p.input, "(B, n, in) with n <= 2**30")
         check_linear(p, mixed)
         return p

@@ -8,7 +8,7 @@ from torch import Tensor
 from bayes_kernels._ops.scores import ranks
 from bayes_kernels._ops.scores.op import BATCH, MERGE, SCORES
 from bayes_kernels._ops.scores.problem import Batch, Merge
-from bayes_kernels._runtime.library import define_mutation
+from bayes_kernels._runtime.library import define_mutation, in_backward
 
 
 class Scores(NamedTuple):
@@ -35,7 +35,7 @@ def observe(batch: Batch, sharded: bool = False, backend: str | None = None) -> 
 
 def _observe(*arguments: Any) -> None:
     *tensors, sharded, backend = arguments
-    if torch._C._current_graph_task_id() != -1:  # A backward pass is repeating a checkpoint.
+    if in_backward():
         return
     batch = Batch(*tensors)
     (moments,), d = BATCH.run(batch, backend), batch.tokens.shape[2]

@@ -1,16 +1,16 @@
 """Refuses bad arguments before any backend sees them."""
 
+import collections
 import math
 
 import torch
 from torch import Tensor
 
 from bayes_kernels._ops.sinkhorn.problem import Problem
+from bayes_kernels._runtime import limits
 from bayes_kernels._runtime.checks import (
     FLOATS,
     INTEGERS,
-    MAX_COUNT,
-    MAX_SIDE,
     REAL,
     bad_shape,
     check_count,
@@ -18,7 +18,9 @@ from bayes_kernels._runtime.checks import (
     check_dtype,
     check_key,
 )
-from bayes_kernels._runtime.library import define_op
+from bayes_kernels._runtime.library import define_op, in_backward
+
+_STATES_DRAWN_FROM: collections.deque[int] = collections.deque(maxlen=2**16)
 
 
 def checked(p: Problem) -> Problem:
@@ -28,6 +30,10 @@ def checked(p: Problem) -> Problem:
     if p.scores.dim() != 3:
         raise bad_shape("scores", p.scores, "(M, n, n)")
     check_options(p.n_samples, p.tau, p.n_iters, p.noise_scale)
+    if p.n_samples > 1:
+        limits.check(
+            "n_samples * scores.numel()", p.n_samples * p.scores.numel(), limits.RESULT_ELEMENTS
+        )
     check_key("key", p.key, p.noise_scale > 0)
     if p.tau_tensor is not None:
         check_dtype("tau", p.tau_tensor, FLOATS)
@@ -46,7 +52,7 @@ def check_scores(scores: Tensor) -> None:
     shape = scores.shape
     if len(shape) < 2 or shape[-2] != shape[-1]:
         raise bad_shape("scores", scores, "square matrices (..., n, n)")
-    if shape[-1] > MAX_SIDE or math.prod(shape[:-2]) > MAX_COUNT:
+    if shape[-1] > limits.SIDE or math.prod(shape[:-2]) > limits.MATRICES:
         raise bad_shape("scores", scores, "under 2**31 matrices, with n <= 2**30")
 
 
@@ -71,6 +77,19 @@ def check_generator(generator: torch.Generator | None, scores: Tensor) -> None:
     if generator.device.type != scores.device.type:
         raise ValueError(
             f"generator is on {generator.device}; expected {scores.device}, as for scores"
+        )
+
+
+def check_repeatable(generator: torch.Generator) -> None:
+    """A checkpoint restores torch's own generators alone. Another must be where it was before."""
+    state = hash(generator.get_state().numpy().tobytes())
+    if not in_backward():
+        _STATES_DRAWN_FROM.append(state)
+    elif state not in _STATES_DRAWN_FROM:
+        raise RuntimeError(
+            "generator has moved on since the forward pass, so a checkpoint would give the "
+            "gradient of another sample. Leave generator out, or seed it inside the checkpointed "
+            "function."
         )
 
 

@@ -32,6 +32,7 @@ class Sinkhorn(Op[Problem]):
         "float tau, int n_iters, float noise_scale, bool hard"
     )
     n_differentiable = 1
+    waiting_backends = ("triton",)  # for hard samples, without the CUDA solver
 
     def checked(self, p: Problem) -> Problem:
         return checks.checked(p)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from bayes_kernels._ops.summary import BACKENDS, reference
 from bayes_kernels._ops.summary.problem import Problem
+from bayes_kernels._runtime import limits
 from bayes_kernels._runtime.checks import (
     FLOATS,
-    MAX_SIDE,
     bad_shape,
     check_devices,
     check_dtype,
@@ -38,7 +38,11 @@ class PassSummary(Op[Problem]):
         batch, n, d = p.variance.shape
         check_tensor("mean", p.mean, FLOATS, (batch, n, d))
         check_dtype("features", p.features, FLOATS)
-        if p.features.dim() != 3 or p.features.shape[0] != batch or p.features.shape[1] > MAX_SIDE:
+        if (
+            p.features.dim() != 3
+            or p.features.shape[0] != batch
+            or p.features.shape[1] > limits.SIDE
+        ):
             raise bad_shape("features", p.features, f"({batch}, m, c) with m <= 2**30")
         check_tensor("mask", p.mask, (torch.bool,), (batch, n))
         return p

@@ -8,8 +8,7 @@ static void solve(int64_t count, int64_t rows, int64_t columns, py::handle cost,
   const AssignmentProblem problem{count, rows, columns, to_view(cost), maximize};
   int64_t* const matches = to_view(out).as<int64_t>();
   const Kernels& kernels = kernels_for(isa);
-  const py::gil_scoped_release unlocked;
-  kernels.solve(problem, matches, threads);
+  run([&] { kernels.solve(problem, matches, threads); });
 }
 
 }  // namespace bk

@@ -80,7 +80,7 @@ class Solver {
     std::fill_n(+row_of_, costs_.columns, -1);
     search.free_all();
     for (int32_t i = 0; i < costs_.rows; ++i)
-      if (!add_row(i, search)) return false;
+      if (!add_row(i, search) || (i % 16 == 15 && interrupted())) return false;
     return true;
   }
 

@@ -38,8 +38,9 @@ Problem make_problem(const py::kwargs& given) {
 int64_t forward(const Problem& p, py::handle out, py::handle var, const std::string& isa,
                 int threads) {
   const Outputs outputs{to_view(out), to_view(var)};
-  py::gil_scoped_release release;
-  return kernels_for(isa).forward(p, outputs, threads);
+  int64_t direct_rows = 0;
+  run([&] { direct_rows = kernels_for(isa).forward(p, outputs, threads); });
+  return direct_rows;
 }
 
 void backward(const Problem& p, py::handle out, py::handle var, py::handle query, py::handle key,
@@ -48,8 +49,7 @@ void backward(const Problem& p, py::handle out, py::handle var, py::handle query
   const Outputs upstream{to_view(out), to_view(var)};
   const Gradients grads{to_view(query), to_view(key), to_view(value), to_view(bias),
                         to_view(relaxed)};
-  py::gil_scoped_release release;
-  kernels_for(isa).backward(p, upstream, grads, threads);
+  run([&] { kernels_for(isa).backward(p, upstream, grads, threads); });
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ struct Problem {
   const int64_t* slots = nullptr;  // (passes, block), with any values
   const float* logits = nullptr;   // (passes, block, block), which get the fixed noise
   const bool* mask = nullptr;      // (batch, n); optional
-  double spread = 0;
+  double spread = 0;  // of the jitter, or the unit of the logits
   bool fixed = false;  // the noise is that of `eval()`, from key[0], and not Philox
   std::array<uint32_t, 2> key = {};
 };

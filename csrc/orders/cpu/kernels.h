@@ -35,11 +35,12 @@ class Sorter {
   // Logits that have no matching leave the ranks in order.
   void match(int64_t m) {
     const uint32_t of_pass = fixed_word(p_.key[0], m);
+    const float unit = p_.spread;
     for (int64_t i = 0; i < p_.block; ++i) {
       const float* logits = p_.logits + (m * p_.block + i) * p_.block;
       float* costs = solver_->row(i);
       fixed_gumbels(fixed_word(of_pass, i), p_.block, costs);
-      for (int64_t j = 0; j < p_.block; ++j) costs[j] = -(logits[j] + costs[j]);
+      for (int64_t j = 0; j < p_.block; ++j) costs[j] = -(unit * logits[j] + costs[j]);
       std::fill(costs + p_.block, costs + solver_->width(), kInf);
     }
     if (solver_->solve())

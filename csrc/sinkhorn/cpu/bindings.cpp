@@ -15,16 +15,14 @@ static void forward(const SinkhornProblem& problem, bool hard, py::handle out,
                     const std::string& isa, int threads) {
   const View view = to_view(out);
   const Kernels& kernels = kernels_for(isa);
-  const py::gil_scoped_release unlocked;
-  (hard ? kernels.hard : kernels.soft)(problem, view, threads);
+  run([&] { (hard ? kernels.hard : kernels.soft)(problem, view, threads); });
 }
 
 static void backward(const SinkhornProblem& problem, py::handle grad_out, py::handle each,
                      py::handle total, const std::string& isa, int threads) {
   const View views[] = {to_view(grad_out), to_view(each), to_view(total)};
   const Kernels& kernels = kernels_for(isa);
-  const py::gil_scoped_release unlocked;
-  kernels.backward(problem, views[0], views[1], views[2], threads);
+  run([&] { kernels.backward(problem, views[0], views[1], views[2], threads); });
 }
 
 }  // namespace bk

@@ -1,11 +1,15 @@
 """Checks of users' arguments."""
 
+import contextlib
 import math
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from bayes_kernels._private import limits
 
 
 def count(name: str, value: Any, lowest: int = 1) -> int:
@@ -13,6 +17,7 @@ def count(name: str, value: Any, lowest: int = 1) -> int:
         raise TypeError(f"{name} is {value!r}; expected an integer")
     if int(value) < lowest:
         raise ValueError(f"{name} is {value}; expected {lowest} or more")
+    limits.check(name, int(value))
     return int(value)
 
 
@@ -35,6 +40,36 @@ def is_readable(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
+def peek(x: Tensor) -> Any:
+    """A readable tensor's value, or None where vmap hides it."""
+    with contextlib.suppress(RuntimeError):
+        return x.tolist()
+    return None
+
+
+def refuse(value: Tensor, wrong: Callable[[Any], Any], message: str) -> None:
+    """Refuses a 0-d value that is `wrong`. A GPU or a traced graph asserts, and does not wait."""
+    if is_readable(value):
+        if (found := peek(value)) is not None and wrong(found):
+            raise ValueError(message)
+    elif not torch._C._are_functorch_transforms_active():
+        torch._assert_async(~wrong(value), message)
+
+
+def stored_positive(state: dict[str, Any], key: str, name: str) -> None:
+    """A state dict's scalar."""
+    stored = state.get(key)
+    if isinstance(stored, Tensor) and stored.numel() == 1 and not stored.is_meta:
+        positive(f"the saved {name}", stored.item())
+
+
+def may_be_repeated(x: Tensor) -> bool:
+    """Whether a checkpoint's backward pass may run this call again."""
+    return not torch.compiler.is_compiling() and (torch.is_grad_enabled() or is_detached(x))
+
+
 def is_detached(x: Tensor) -> bool:
-    """Whether gradients are off although `x` requires them, as under reentrant checkpointing."""
-    return x.requires_grad and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    """Whether an autograd function is running the caller, as a reentrant checkpoint does."""
+    if not x.requires_grad or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -25,5 +25,9 @@ class WideBuffers(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
+def wide_scalar(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32))
+
+
 def _is_narrow(x: Tensor) -> bool:
     return x.is_floating_point() and x.dtype.itemsize < 4

@@ -1,12 +1,18 @@
 """Attention averaged over token orders: the position bias, and where the orders come from."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from bayes_kernels import permuted_attention
-from bayes_kernels._private import jittered_orders, matched_orders, repeated_orders
+from bayes_kernels._private import (
+    attention_weights,
+    jittered_orders,
+    matched_orders,
+    repeated_orders,
+)
 from bayesian_transformer._common import distributed
 from bayesian_transformer._common.versioned import VersionedModule
 from bayesian_transformer._layers.config import BayesianLayerConfig
@@ -16,6 +22,7 @@ from bayesian_transformer._layers.masks import Masks
 _BIAS_PEAK = 6.0
 # The bias and the logits must move by whole units, and Adam moves a parameter by about its rate
 # each step. So the parameters hold them in these larger units. Stored states rely on the values.
+# The parameters are also flat, since nn.Transformer and its like initialise every matrix anew.
 BIAS_UNIT, LOGIT_UNIT = 32.0, 64.0
 
 
@@ -32,13 +39,13 @@ class PermutationAveraging(VersionedModule):
 
     eval_key: Tensor
     spread: Tensor  # the bits of a float64, which no cast rounds
-    _FORMAT_VERSION = 2  # 1 had no version of its own, no spread, and units of 1
+    _FORMAT_VERSION = 2  # 1 had no version of its own, no spread, and matrices in units of 1
 
     def __init__(self, config: BayesianLayerConfig) -> None:
         super().__init__()
         self.config = config
         self.dropout_p = config.dropout
-        self.position_bias = nn.Parameter(torch.empty(config.n_heads, 2 * config.radius + 1))
+        self.position_bias = nn.Parameter(torch.empty(config.n_heads * (2 * config.radius + 1)))
         self.register_buffer("eval_key", torch.empty(4))
         self.register_buffer("spread", torch.empty(1, dtype=torch.int64))
         self.generator = None
@@ -48,6 +55,7 @@ class PermutationAveraging(VersionedModule):
             )
             self.generator._spread = config.permutation_spread
             self.generator._unit = LOGIT_UNIT
+            self.generator.logits = nn.Parameter(self.generator.logits.detach().flatten())
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -64,20 +72,36 @@ class PermutationAveraging(VersionedModule):
         turn = torch.arange(self.config.n_heads) % max(2 * radius, 1)
         offsets = (turn // 2 + 1) * (2 * (turn % 2) - 1)
         peaks = torch.arange(-radius, radius + 1) == offsets.unsqueeze(1)
-        distributed.assign(self.position_bias, peaks * (height / BIAS_UNIT))
+        distributed.assign(self.position_bias, peaks.flatten() * (height / BIAS_UNIT))
 
     def scaled_bias(self) -> Tensor:
         """(H, 2R + 1), as it is added to the scores."""
-        return self.position_bias * BIAS_UNIT
+        return self.position_bias.view(self.config.n_heads, -1) * BIAS_UNIT
+
+    def _scaled(self) -> Iterator[tuple[str, Tensor, tuple[int, ...], float]]:
+        """The name, the parameter, the shape that it stands for, and its unit."""
+        shape = self.config.n_heads, 2 * self.config.radius + 1
+        yield "position_bias", self.position_bias, shape, BIAS_UNIT
+        if self.generator is not None:
+            yield "generator.logits", self.generator.logits, self.generator._shape(), LOGIT_UNIT
+
+    def expect_version_1(self) -> None:
+        """For a loader that fills in a model on the meta device, and then loads its state dict."""
+        for _, weight, shape, _ in self._scaled():
+            if weight.is_meta:
+                weight.data = weight.data.view(shape)
 
     def _stored_version(self, state: dict[str, Any], prefix: str) -> int:
         first = f"{prefix}eval_key" in state and f"{prefix}format_version" not in state
         return 1 if first else super()._stored_version(state, prefix)
 
     def _prepare_to_load(self, state: dict[str, Any], prefix: str, version: int) -> None:
-        for name, unit in (("position_bias", BIAS_UNIT), ("generator.logits", LOGIT_UNIT)):
-            if version < 2 and prefix + name in state:
-                state[prefix + name] = state[prefix + name] / unit
+        for name, weight, shape, unit in self._scaled():
+            if weight.dim() > 1:  # see `expect_version_1`
+                weight.data = weight.data.flatten()
+            # A tensor with its axes is in units of 1: version 1's, or a generator's by itself.
+            if (stored := state.get(prefix + name)) is not None and stored.shape == shape:
+                state[prefix + name] = stored.flatten() / unit
         stored, own = state.get(f"{prefix}spread"), self._own_spread()
         if stored is not None and not stored.is_meta and self.generator is None:
             if not torch.equal(stored.cpu(), own):
@@ -122,18 +146,10 @@ class PermutationAveraging(VersionedModule):
             query_mask=query_mask,
         )
 
-    @torch.no_grad()
     def mean_weights(self, query: Tensor, key: Tensor, masks: Masks, draw: Draw) -> Tensor:
-        """(B, H, n, n), before dropout: what the passes make of one-hot values, d at a time."""
-        n, d = query.shape[2:]
-        one_hot = torch.eye(n, n + d, dtype=query.dtype, device=query.device)
-        rest = (draw.positions, self.scaled_bias(), masks.attention, 0.0, masks.causal)
-        values = (one_hot[:, start : start + d] for start in range(0, max(n, 1), d))
-        parts = [
-            permuted_attention(query, key, value.expand_as(query), *rest, query_mask=masks.real)
-            for value in values
-        ]
-        return torch.cat(parts, dim=3)[..., :n]
+        """(B, H, n, n), before dropout."""
+        rest = (draw.positions, self.scaled_bias(), masks.attention, masks.causal, masks.real)
+        return attention_weights(query, key, *rest)
 
     def draw(self, batch: int, n: int, masks: Masks) -> Draw:
         """The batch shares one draw: a fresh one in training, and always the same in `eval()`."""
@@ -146,7 +162,8 @@ class PermutationAveraging(VersionedModule):
             key = distributed.own_key(self.eval_key.device) if self.training else self.eval_key
             return Draw(jittered_orders(key, k, self.config.permutation_spread, n, real).positions)
         if not self.training:
-            return Draw(matched_orders(self.generator.scores(), self.eval_key, n, real).positions)
+            logits = self.generator.logits.view(self.generator._shape())
+            return Draw(matched_orders(logits, self.eval_key, n, real, unit=LOGIT_UNIT).positions)
         drawn = self.generator(1, hard=True).squeeze(1)
         slots = drawn.argmax(2)
         relaxed = drawn.gather(2, slots.unsqueeze(1).expand_as(drawn))  # P @ P.detach().mT

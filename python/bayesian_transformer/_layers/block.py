@@ -51,6 +51,9 @@ class BayesianBlock(VersionedModule):
         if self._narrows:
             self.norm2 = nn.LayerNorm(config.d_model, eps, bias=bias)
         self.dropout = nn.Dropout(config.dropout)
+        # It serves the residual branches too, unless `from_torch` gives those their own.
+        self.dropout1: nn.Module | None = None
+        self.dropout2: nn.Module | None = None
         # Without dropout, asking for uncertainty draws no random number that a later layer would.
         self.statistics = StatisticsEncoderV2(
             config.d_model, 0.0, d_features=config.d_ff, width=config.loss_head_width
@@ -81,6 +84,10 @@ class BayesianBlock(VersionedModule):
     def _prepare_to_load(self, state: dict[str, Any], prefix: str, version: int) -> None:
         if (head := state.get(f"{prefix}statistics.head.weight")) is not None and head.dim() == 2:
             self.config = dataclasses.replace(self.config, loss_head_width=head.shape[1])
+        if f"{prefix}self_attn.in_proj_weight" in state:  # PyTorch's layer, which has no bias
+            own = self.state_dict(prefix=prefix)
+            for name in ("self_attn.averaging.position_bias", "moments.state"):
+                state.setdefault(prefix + name, torch.zeros_like(own[prefix + name]))
         if (
             version < 2
             and (trained := state.get(f"{prefix}statistics.log_temperature")) is not None
@@ -191,13 +198,15 @@ class BayesianBlock(VersionedModule):
 
     def _projection(self) -> Stage:
         norm = None if self.norm_first else self.norm1
-        return Stage(self.self_attn.out_proj, dropout=self.dropout, norm=norm)
+        dropout = self.dropout if self.dropout1 is None else self.dropout1
+        return Stage(self.self_attn.out_proj, dropout=dropout, norm=norm)
 
     def _feed_forward_stages(self) -> tuple[Stage, ...]:
         norm = None if self.norm_first else self.norm2
+        dropout = self.dropout if self.dropout2 is None else self.dropout2
         return (
             Stage(self.linear1, relu=self.activation is nn.functional.relu),
-            Stage(self.linear2, input_dropout=self.dropout, dropout=self.dropout, norm=norm),
+            Stage(self.linear2, input_dropout=self.dropout, dropout=dropout, norm=norm),
         )
 
     def _is_token_wise(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from bayes_kernels._private import limits
 from bayesian_transformer._common import validate
 
 # Accepted so that one dict can serve a whole experiment.
@@ -45,6 +46,8 @@ class BayesianLayerConfig:
         }
         for name, value in resolved.items():
             object.__setattr__(self, name, value)
+        if self.use_learned_permutations:
+            check_order_logits(self.k_permutations, self.n_positions)
         if d_model % self.n_heads:
             raise ValueError(
                 f"d_model is {d_model}; expected a multiple of n_heads, {self.n_heads}"
@@ -54,6 +57,10 @@ class BayesianLayerConfig:
                 f"use_learned_permutations is {self.use_learned_permutations!r}; "
                 "expected True or False"
             )
+
+
+def check_order_logits(k: int, n_positions: int) -> None:
+    limits.check("k_permutations * n_positions**2", k * n_positions**2, limits.ORDER_LOGITS)
 
 
 def to_config(config: Any) -> BayesianLayerConfig:

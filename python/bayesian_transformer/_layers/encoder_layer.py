@@ -1,23 +1,37 @@
 """The drop-in for `nn.TransformerEncoderLayer`."""
 
 import contextlib
-import copy
 import math
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bayes_kernels._private import in_backward
 from bayesian_transformer._common import validate
+from bayesian_transformer._common.checkpointing import refusing_gradients
 from bayesian_transformer._layers.block import BayesianBlock
 from bayesian_transformer._layers.config import Architecture, Wanted, to_config
-from bayesian_transformer._layers.masks import Masks, read_mask
+from bayesian_transformer._layers.from_torch import check_copyable, copy_of
+from bayesian_transformer._layers.masks import Masks, of_keys
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": nn.functional.relu,
     "gelu": nn.functional.gelu,
 }
+
+
+class _Recording(threading.local):
+    """What `record_uncertainty` has asked of a layer, in each thread. A copy starts afresh."""
+
+    def __init__(self) -> None:
+        self.records: list[dict[str, Any]] | None = None
+        self.wanted = Wanted()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
 
 
 class BayesianEncoderLayer(BayesianBlock):
@@ -54,8 +68,8 @@ class BayesianEncoderLayer(BayesianBlock):
         with contextlib.nullcontext() if device is None else torch.device(device):
             super().__init__(to_config(sizes | options), architecture)
         self.to(device=device, dtype=dtype)
-        self._records: list[dict[str, Any]] | None = None
-        self._recorded = Wanted()
+        self._recording = _Recording()
+        self._wanted_by_checkpoint = Wanted()
 
     @classmethod
     def from_torch(
@@ -65,35 +79,33 @@ class BayesianEncoderLayer(BayesianBlock):
 
         The passes stay equal until the bias has learned.
         """
-        if not isinstance(layer, nn.TransformerEncoderLayer):
-            raise TypeError(
-                f"layer is a {type(layer).__name__}; expected a TransformerEncoderLayer"
-            )
-        attention = layer.self_attn
-        if attention.bias_k is not None or attention.add_zero_attn:
-            raise ValueError("layer's attention has add_bias_kv or add_zero_attn; expected neither")
-        weight = attention.in_proj_weight
+        check_copyable(layer)
+        source, one_rate = copy_of(layer), "dropout" in options
+        attention, weight = source.self_attn, source.self_attn.in_proj_weight
         new = cls(
             attention.embed_dim,
             attention.num_heads,
-            layer.linear1.out_features,
-            options.pop("dropout", layer.dropout.p),
-            copy.deepcopy(layer.activation),
+            source.linear1.out_features,
+            options.pop("dropout", attention.dropout),
+            source.activation,
             batch_first=attention.batch_first,
-            norm_first=layer.norm_first,
+            norm_first=source.norm_first,
             bias=attention.in_proj_bias is not None,
             device=weight.device,
             dtype=weight.dtype,
             **options,
+        ).train(layer.training)
+        dropouts = () if one_rate else ("dropout", "dropout1", "dropout2")
+        for name in ("linear1", "linear2", "norm1", "norm2", *dropouts):
+            setattr(new, name, getattr(source, name))
+        ours = new.self_attn.train(attention.training)
+        ours.in_proj.weight, ours.in_proj.bias = weight, attention.in_proj_bias
+        ours.out_proj.weight, ours.out_proj.bias = (
+            attention.out_proj.weight,
+            attention.out_proj.bias,
         )
-        for name in ("linear1", "linear2", "norm1", "norm2"):
-            setattr(new, name, copy.deepcopy(getattr(layer, name)))
-        ours = new.self_attn
-        ours.in_proj.weight, ours.in_proj.bias = copy.deepcopy((weight, attention.in_proj_bias))
-        ours.out_proj.weight = copy.deepcopy(attention.out_proj.weight)
-        ours.out_proj.bias = copy.deepcopy(attention.out_proj.bias)
         nn.init.zeros_(ours.averaging.position_bias)
-        return new.train(layer.training)
+        return new
 
     def forward(
         self,
@@ -114,10 +126,15 @@ class BayesianEncoderLayer(BayesianBlock):
         batched, batch_first = src.dim() == 3, self.self_attn.batch_first
         x = src.unsqueeze(0) if not batched else src if batch_first else src.transpose(0, 1)
         masks = self._read_masks(x, batched, src_mask, src_key_padding_mask, bool(is_causal))
-        out = self._run(x, masks, self._recorded)
+        records, wanted = self._recording.records, self._recording.wanted
+        if in_backward():  # It must repeat the forward pass, and may be on a thread of its own.
+            records, wanted = None, self._wanted_by_checkpoint
+        elif self._wanted_by_checkpoint != wanted and validate.may_be_repeated(src):
+            self._wanted_by_checkpoint = wanted
+        out = self._run(x, masks, wanted)
         hidden = out.pop("hidden_states")
-        if self._records is not None:
-            self._records.append(out)
+        if records is not None:
+            records.append(refusing_gradients(out) if validate.is_detached(src) else out)
         if not batched:
             return hidden[0]
         return hidden if batch_first else hidden.transpose(0, 1).contiguous()
@@ -136,24 +153,25 @@ class BayesianEncoderLayer(BayesianBlock):
         self, x: Tensor, batched: bool, pairs: Tensor | None, padding: Tensor | None, causal: bool
     ) -> Masks:
         (batch, n, _), heads = x.shape, self.config.n_heads
+        masks, wide = Masks(causal=causal), torch.promote_types(x.dtype, torch.float32)
         if padding is not None:
-            _check_mask("src_key_padding_mask", padding, [(batch, n) if batched else (n,)])
-            padding = (padding if padding.is_floating_point() else ~padding).reshape(batch, 1, 1, n)
-        masks = read_mask(padding, x, heads)._replace(causal=causal)
+            _check_mask("src_key_padding_mask", padding, x, [(batch, n) if batched else (n,)])
+            keys = padding.to(wide) if padding.is_floating_point() else ~padding
+            masks = of_keys(keys.reshape(batch, 1, 1, n), batch, n)._replace(causal=causal)
         if pairs is None:
             return masks
-        _check_mask("src_mask", pairs, [(n, n), (batch * heads, n, n)])
+        _check_mask("src_mask", pairs, x, [(n, n), (batch * heads, n, n)])
         if causal:
             return masks
         pairs = pairs if pairs.is_floating_point() else torch.where(pairs, -math.inf, 0.0)
-        pairs = pairs.to(torch.promote_types(x.dtype, torch.float32))
+        pairs = pairs.to(wide)
         pairs = pairs.unflatten(0, (batch, heads)) if pairs.dim() == 3 else pairs
         if (keys := masks.attention) is not None:
             pairs = pairs + keys if keys.is_floating_point() else pairs.where(keys, -math.inf)
         return masks._replace(attention=pairs)
 
 
-def _check_mask(name: str, mask: Tensor, shapes: list[tuple[int, ...]]) -> None:
+def _check_mask(name: str, mask: Tensor, x: Tensor, shapes: list[tuple[int, ...]]) -> None:
     if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
         got = (
             f"has dtype {mask.dtype}" if isinstance(mask, Tensor) else f"is a {type(mask).__name__}"
@@ -164,6 +182,18 @@ def _check_mask(name: str, mask: Tensor, shapes: list[tuple[int, ...]]) -> None:
     if not any(mask.shape == shape for shape in shapes):
         expected = " or ".join(map(str, shapes))
         raise ValueError(f"{name} has shape {tuple(mask.shape)}; expected {expected}")
+    if mask.device != x.device:
+        raise ValueError(f"{name} is on {mask.device}; expected src's device, {x.device}")
+    if mask.is_floating_point() and mask.numel() and not mask.requires_grad:
+        # Its largest value tells most masks apart from one of ones and zeros, in one call.
+        if validate.is_readable(mask) and validate.peek(mask.max()) != 1:
+            return
+        message = (
+            f"{name} holds ones and zeros as floats, which would be added to the scores and hide "
+            "nothing; expected booleans, with True for what to ignore"
+        )
+        ones = mask == 1
+        validate.refuse(ones.any() & (ones | (mask == 0)).all(), lambda found: found, message)
 
 
 @contextlib.contextmanager
@@ -175,18 +205,18 @@ def record_uncertainty(
     Each dict has the uncertainty entries of `BayesianExpectationTransformerLayer`, batch first
     whatever the layout. With `attention_weights` it also has their mean over passes, (B, H, n, n),
     before dropout and without a gradient, and with `passes` the layer's output for each pass,
-    (B, k, n, d_model). The model is changed while the block runs, so do not call it from another
-    thread meanwhile.
+    (B, k, n, d_model). Only the calls of this thread are recorded.
     """
     layers = [module for module in model.modules() if isinstance(module, BayesianEncoderLayer)]
     if not layers:
         raise ValueError(f"model is a {type(model).__name__} with no BayesianEncoderLayer in it")
-    before = [(layer._records, layer._recorded) for layer in layers]
+    recordings = [layer._recording for layer in layers]
+    before = [(x.records, x.wanted) for x in recordings]
     records: list[dict[str, Any]] = []
-    for layer in layers:
-        layer._records, layer._recorded = records, Wanted(True, passes, weights=attention_weights)
+    for x in recordings:
+        x.records, x.wanted = records, Wanted(True, passes, weights=attention_weights)
     try:
         yield records
     finally:
-        for layer, state in zip(layers, before, strict=True):
-            layer._records, layer._recorded = state
+        for x, state in zip(recordings, before, strict=True):
+            x.records, x.wanted = state

@@ -1,6 +1,7 @@
 """Permutations learned with Gumbel-Sinkhorn (Mena et al., 2018)."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,8 @@ from bayes_kernels import sinkhorn
 from bayes_kernels._private import keyed_gumbel_sinkhorn
 from bayesian_transformer._common import distributed, validate
 from bayesian_transformer._common.versioned import VersionedModule
+from bayesian_transformer._common.wide import WideBuffers, wide_scalar
+from bayesian_transformer._layers.config import check_order_logits
 
 # The share of tokens that two passes place alike, above which the regulariser acts.
 _COLLAPSE = 0.9
@@ -17,7 +20,7 @@ _MARGINAL_TAU = 0.7
 _SHORTEST = 8  # the shortest sequence whose passes the regulariser keeps apart
 
 
-class LearnedPermutationGenerator(VersionedModule):
+class LearnedPermutationGenerator(VersionedModule, WideBuffers):
     """k distributions over permutations of `n_positions` tokens, which start uniform.
 
     `scores()[m, i, s]` is the logit of putting token i in slot s in pass m. By itself, a generator
@@ -37,19 +40,21 @@ class LearnedPermutationGenerator(VersionedModule):
         super().__init__()
         self.n_positions = validate.count("n_positions", n_positions)
         self.k_permutations = validate.count("k_permutations", k_permutations)
+        check_order_logits(self.k_permutations, self.n_positions)
         self.min_temperature = validate.positive("min_temperature", min_temperature)
         self.anneal_rate = validate.number("anneal_rate", anneal_rate, 0)
         self._first_temperature = validate.positive("temperature", temperature)
         self._spread = math.inf  # a layer starts its generator near the true order
-        self._unit = 1.0  # of `logits`; a layer makes it larger
+        self._unit = 1.0  # of `logits`; a layer makes it larger, and them flat
         self.logits = nn.Parameter(torch.zeros(k_permutations, n_positions, n_positions))
-        self.register_buffer("tau", torch.tensor(self._first_temperature))
+        self.register_buffer("tau", wide_scalar(self._first_temperature))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         super().reset_parameters()
         index = torch.arange(self.n_positions, device=self.tau.device)
         logits = -(index - index.unsqueeze(1)).abs() / max(self._spread, 0.01)
+        logits = logits.expand(self._shape()).reshape(self.logits.shape)
         distributed.assign(self.logits, logits / self._unit)
         self.tau.fill_(self._first_temperature)
 
@@ -62,7 +67,13 @@ class LearnedPermutationGenerator(VersionedModule):
         self.tau.fill_(validate.positive("temperature", value))
 
     def scores(self) -> Tensor:
-        return distributed.whole(self.logits) * self._unit
+        return distributed.whole(self.logits).view(self._shape()) * self._unit
+
+    def _shape(self) -> tuple[int, int, int]:
+        return self.k_permutations, self.n_positions, self.n_positions
+
+    def _prepare_to_load(self, state: dict[str, Any], prefix: str, version: int) -> None:
+        validate.stored_positive(state, f"{prefix}tau", "temperature, tau,")
 
     def forward(self, batch_size: int = 1, hard: bool = True) -> Tensor:
         """(k, batch_size, n, n) independent samples. Hard ones have the soft ones' gradient."""

@@ -1,11 +1,11 @@
 """The layer that returns a dict."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor
 
 from bayesian_transformer._common import validate
+from bayesian_transformer._common.checkpointing import refusing_gradients
 from bayesian_transformer._layers.block import BayesianBlock
 from bayesian_transformer._layers.config import Architecture, Wanted, to_config
 from bayesian_transformer._layers.masks import Masks, read_mask
@@ -33,7 +33,7 @@ class BayesianExpectationTransformerLayer(BayesianBlock):
 
         Args:
             mask: (B, n) with 1 for a real token and 0 for padding; or a 3-D or 4-D mask that
-                broadcasts to (B, n, n) or (B, H, n, n), where 1 attends and a float is additive.
+                broadcasts to (B, n, n) or (B, H, n, n), where 1 attends. Other floats are added.
             return_uncertainty: adds `uncertainty`, a dict of `total`, `epistemic` and `aleatoric`;
                 `epistemic_uncertainty`, `aleatoric_uncertainty` and `spread`, all (B,); and
                 `token_uncertainty`, `token_aleatoric` and `token_spread`, (B, n).
@@ -42,12 +42,6 @@ class BayesianExpectationTransformerLayer(BayesianBlock):
                 `pass_features` if passes are returned.
         """
         self._check_input("x", x, dims=(3,))
-        if self.training and validate.is_detached(x):
-            warnings.warn(
-                "The layer is training with gradients off on an input that requires them. If this "
-                "is torch.utils.checkpoint, pass use_reentrant=False: the reentrant kind silently "
-                "detaches the tensors in a dict.",
-                stacklevel=4,
-            )
         masks = read_mask(mask, x, self.config.n_heads)
-        return self._run(x, masks, Wanted(return_uncertainty, return_passes, return_features))
+        out = self._run(x, masks, Wanted(return_uncertainty, return_passes, return_features))
+        return refusing_gradients(out) if validate.is_detached(x) else out

@@ -1,6 +1,5 @@
 """Reads a user's mask, once, into the value that every layer of a stack can take in its place."""
 
-import contextlib
 import math
 from typing import NamedTuple
 
@@ -41,14 +40,17 @@ def real_tokens(mask: Tensor, batch: int, n: int) -> Tensor:
             f"mask has shape {tuple(mask.shape)}; a 2-D mask marks padding and must be "
             f"(B, n) = {batch, n}. Pass an (n, n) attention mask as mask[None]."
         )
-    if mask.is_floating_point() and validate.is_readable(mask):
-        with contextlib.suppress(RuntimeError):  # vmap hides the values
-            if not (mask >= 0).all():
-                raise ValueError(
-                    f"mask holds {mask.min().item()}; a 2-D mask has 1 for a real token and 0 for "
-                    "padding. Pass an additive mask as mask[:, None, None]."
-                )
+    _refuse_negative(mask)
     return mask != 0
+
+
+def _refuse_negative(mask: Tensor) -> None:
+    if mask.dtype.is_signed and mask.numel():
+        message = (
+            "mask holds a negative number or NaN; expected 1 for a real token and 0 for padding. "
+            "Pass an additive mask as floats, of shape (B, 1, 1, n)."
+        )
+        validate.refuse(mask.min(), lambda least: (least < 0) | (least != least), message)
 
 
 def read_mask(mask: Tensor | Masks | None, x: Tensor, heads: int) -> Masks:
@@ -72,12 +74,37 @@ def read_mask(mask: Tensor | Masks | None, x: Tensor, heads: int) -> Masks:
             f"mask has shape {tuple(mask.shape)}; expected {batch, n}, or one that broadcasts to "
             f"{batch, n, n} or {batch, heads, n, n}"
         )
-    additive = mask.is_floating_point()
-    wide = torch.promote_types(x.dtype, torch.float32)
-    attention = attention.to(wide) if additive else attention != 0
-    if mask.dim() == 3 or mask.shape[1:3] != (1, 1):
-        return Masks(attention)
-    attends = attention > _PADDING_BELOW if additive else attention
-    if additive:
-        attention = torch.where(attends, attention, -math.inf)
-    return Masks(attention, attends[:, 0, 0].expand(batch, n))
+    if mask.is_floating_point():
+        attention = attention.to(torch.promote_types(x.dtype, torch.float32))
+        return _with_padding(_as_meant(attention), batch, n)
+    _refuse_negative(mask)
+    return _with_padding(attention != 0, batch, n)
+
+
+def of_keys(keys: Tensor, batch: int, n: int) -> Masks:
+    """Of a (B or 1, 1, 1, n) mask, boolean or additive."""
+    if not keys.is_floating_point():
+        return Masks(keys, keys[:, 0, 0].expand(batch, n))
+    attends = keys > _PADDING_BELOW
+    return Masks(torch.where(attends, keys, -math.inf), attends[:, 0, 0].expand(batch, n))
+
+
+def _as_meant(mask: Tensor) -> Tensor:
+    """Ones and zeros say who attends, as in any other dtype. No value is read on the host."""
+    if mask.requires_grad:
+        return mask
+    ones = mask == 1
+    return torch.where((ones | (mask == 0)).all() & ones.any(), mask.log(), mask)
+
+
+def _with_padding(attention: Tensor, batch: int, n: int) -> Masks:
+    """Padding is what no query may attend to, if every other token may attend to itself."""
+    if attention.shape[1:3] == (1, 1):
+        return of_keys(attention, batch, n)
+    attends = attention > _PADDING_BELOW if attention.is_floating_point() else attention
+    attends = attends.any(1)
+    seen, own = attends.any(1), attends.expand(-1, n, n).diagonal(dim1=1, dim2=2)
+    real = seen | (seen != own).any(1, keepdim=True)
+    if attention.is_floating_point():
+        attention = torch.where(real[:, None, None], attention, -math.inf)
+    return Masks(attention, real.expand(batch, n))

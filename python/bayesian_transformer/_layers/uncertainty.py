@@ -1,6 +1,7 @@
 """What a layer keeps, besides its head, to score samples and tokens."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,12 @@ class RunningMoments(WideBuffers):
 
     def reset_parameters(self) -> None:
         self.state.zero_()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        stored = state.get(f"{prefix}state")
+        if stored is not None and not stored.is_meta and not stored.isfinite().all():
+            raise ValueError(f"the saved {prefix}state is not finite; expected running moments")
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def for_stored_head(self, log_temperature: Tensor) -> Tensor:
         """The state of a layer that kept none. A head that was trained still gives it a score."""

@@ -1,5 +1,6 @@
 """A run's weights, optimiser and schedule after an epoch."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,13 @@ _UNITS = {"permutations": LOGIT_UNIT, "position_bias": BIAS_UNIT}
 
 def save(path: Path, parts: dict[str, Any], history: list[dict[str, float]]) -> None:
     states = {name: part.state_dict() for name, part in parts.items()}
-    with atomic_path(path) as temporary:
-        torch.save({"format_version": _FORMAT_VERSION, "history": history, **states}, temporary)
+    content = io.BytesIO()  # torch.save would hide the cause of a failed write
+    torch.save({"format_version": _FORMAT_VERSION, "history": history, **states}, content)
+    try:
+        with atomic_path(path) as temporary:
+            temporary.write_bytes(content.getbuffer())
+    except OSError as error:
+        raise DataError(f"cannot write {path}: {error.strerror}") from error
 
 
 def restore(path: Path, parts: dict[str, Any]) -> list[dict[str, float]]:
@@ -47,6 +53,6 @@ def _upgrade(saved: dict[str, Any], network: Any, optimizer: torch.optim.Optimiz
             stored[key] /= unit
         for key in ("base_lrs", "_last_lr"):
             saved["schedule"][key][at] /= unit
-        for moments in (state[key] for key in stored["params"] if key in state):
-            moments["exp_avg"] *= unit
-            moments["exp_avg_sq"] *= unit**2
+        for moments in (state[key] for key in stored["params"] if key in state and unit != 1):
+            for key, power in (("exp_avg", 1), ("exp_avg_sq", 2)):
+                moments[key] = moments[key].flatten() * unit**power

@@ -26,7 +26,7 @@ class ClassifierRecipe:
     word_dropout: float = 0.2
     epochs: int = 6
     batch_size: int = 32
-    lr: float = 1e-3
+    lr: float = 5e-4
     embedding_lr: float = 1.5e-2
     embedding_eps: float = 3e-3
     permutation_lr: float = 0.01  # at 0.1, half of all neighbours drift apart
@@ -37,7 +37,7 @@ class ClassifierRecipe:
     # Each of these three is off at 0.
     window: int = 256  # every epoch sees so many tokens of a text, from a random place
     max_pairs: int = 200_000
-    adversarial_norm: float = 2.0
+    adversarial_norm: float = 1.5
     ngrams: bool = True  # whether a regression on n-grams is mixed in
 
     def __post_init__(self) -> None:

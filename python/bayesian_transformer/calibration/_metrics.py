@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bayes_kernels._private import limits
 from bayesian_transformer.calibration import _checks
 
 _SUM_TOLERANCE = 0.01  # Covers bfloat16's rounding.
@@ -26,6 +27,7 @@ class Bins(NamedTuple):
 def confidence_bins(probs: Tensor, labels: Tensor, n_bins: int) -> Bins:
     if isinstance(n_bins, bool) or not isinstance(n_bins, Integral) or n_bins < 1:
         raise ValueError(f"n_bins must be an integer of at least 1, got {n_bins!r}")
+    limits.check("n_bins", n_bins)
     probs, labels = _checks.probs_and_labels(probs, labels)
     confidence, predicted = probs.max(dim=1)
     # Edges are rounded as the confidences were, so that 0.6 is on the edge 0.6 in every dtype.

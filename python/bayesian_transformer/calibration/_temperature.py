@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from bayesian_transformer._common import validate
 from bayesian_transformer._common.versioned import VersionedModule
+from bayesian_transformer._common.wide import WideBuffers, wide_scalar
 from bayesian_transformer.calibration import _checks
 
 _FLAT = 1e4  # This many times the logits' range leaves every row uniform to 0.01%.
@@ -19,14 +21,21 @@ _COARSE_POINTS, _FINE_POINTS, _ZOOMS = 57, 9, 9
 _CHANCE = "the logits predict the labels no better than chance", "scaled, they are near 0"
 
 
-class TemperatureScaler(VersionedModule):
+class TemperatureScaler(VersionedModule, WideBuffers):
     """Divides logits by one fitted number, which is 1 until `fit` and is kept in the state dict."""
 
     temperature: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("temperature", torch.ones(()))
+        self.register_buffer("temperature", wide_scalar(1.0))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.temperature.fill_(1)
+
+    def _prepare_to_load(self, state: dict[str, Any], prefix: str, version: int) -> None:
+        validate.stored_positive(state, f"{prefix}temperature", "temperature")
 
     def fit(self, logits: Tensor, labels: Tensor) -> "TemperatureScaler":
         """Minimise the cross-entropy of unscaled `logits` (N, C) on held-out `labels` (N,)."""
@@ -36,7 +45,7 @@ class TemperatureScaler(VersionedModule):
         stored = torch.tensor(best, dtype=self.temperature.dtype)
         # Rounding can undo a tiny gain.
         gains = F.cross_entropy(logits / stored, labels) < F.cross_entropy(logits, labels)
-        self.temperature = (stored if gains else torch.ones_like(stored)).to(self.temperature)
+        self.temperature.fill_(stored.item() if gains else 1.0)
         return self
 
     def forward(self, logits: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayes_kernels._private import limits
 from bayesian_transformer._common.decomposition import decompose_uncertainty
 from bayesian_transformer.order_averaging._orders import Order, draw_orders
 from bayesian_transformer.order_averaging._scoring import candidate_probs
@@ -146,3 +147,4 @@ def _check_settings(k: int, seed: int, batch_size: int) -> None:
             raise TypeError(f"{name} must be an integer, got {value!r}")
         if value < least:
             raise ValueError(f"{name} must be at least {least}, got {value}")
+        limits.check(name, value)

@@ -31,7 +31,7 @@ def test_results_do_not_depend_on_batches_or_padding(trained):
     for side in ("left", "right"):
         padded = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
         torch.testing.assert_close(trained.predict(**padded, batch_tokens=64), expected)
-        torch.testing.assert_close(trained(**padded).logits, expected["logits"])
+        torch.testing.assert_close(trained(**padded).logits, trained.calibrator(expected["logits"]))
 
 
 @pytest.mark.parametrize("ids", [[], [[]], [[], [5]], [[], [5, 6]]])

@@ -99,7 +99,9 @@ def test_pipeline(trained, tmp_path):
     trained.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     classify = transformers.pipeline("text-classification", str(tmp_path), device="cpu")
-    scores, labels = trained.predict(**tokenizer(texts))["logits"].softmax(1).max(1)
+    scores, labels = (
+        trained.calibrator(trained.predict(**tokenizer(texts))["logits"]).softmax(1).max(1)
+    )
     results = classify(texts, batch_size=2)
     assert [x["label"] for x in results] == [f"LABEL_{label}" for label in labels]
     assert [x["score"] for x in results] == pytest.approx(scores.tolist(), abs=1e-5)

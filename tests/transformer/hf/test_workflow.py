@@ -1,5 +1,8 @@
 """Training with the package alone."""
 
+import errno
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -54,6 +57,21 @@ def test_it_learns_and_an_interrupted_run_ends_with_the_same_weights(tmp_path, m
         trained(checkpoint=tmp_path / "checkpoint.pt")
     resumed, _ = trained(checkpoint=tmp_path / "checkpoint.pt")
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
+def test_a_full_disk_is_named_and_the_last_checkpoint_stays(tmp_path, monkeypatch):
+    path = tmp_path / "checkpoint.pt"
+    trained(RECIPE.with_changes({"epochs": 1}), checkpoint=path)
+    before = path.read_bytes()
+
+    def fill_up(self, content):
+        self.write_text("a part")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    with pytest.raises(DataError, match=r"checkpoint\.pt: No space left on device"):
+        trained(checkpoint=path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
 
 
 def test_a_diverging_run_and_a_damaged_checkpoint_are_named(tmp_path):

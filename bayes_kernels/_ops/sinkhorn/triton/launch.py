@@ -76,7 +76,7 @@ def _streamed(p: Problem, arguments: tuple[Any, ...], gradient: bool) -> None:
     scratch = Scratch(
         e=e,
         grad=torch.empty_like(e) if gradient else e,
-        peaks=e.new_empty(items, chunks, cols, dtype=torch.float64),
+        peaks=_floats(p, items, chunks, 2, cols),
         sums=_floats(p, items, 2, chunks, cols),
         history=_floats(p, items, slots, VECTORS.value, cols),
     )

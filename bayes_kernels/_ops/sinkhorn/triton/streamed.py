@@ -22,7 +22,7 @@ class Scratch(NamedTuple):
 
     e: Any  # (width, width); after step 0 it holds the noisy scores
     grad: Any  # (width, width)
-    peaks: Any  # (chunks, COLS) float64: parts of the column maxima
+    peaks: Any  # (chunks, 2, COLS): parts of the column maxima, as pairs
     sums: Any  # (2, chunks, COLS): a step reads one half and writes the other
     history: Any  # (slots, VECTORS, COLS), where iteration t uses slot t % slots
 
@@ -55,7 +55,7 @@ def sinkhorn_streamed(
     own = Scratch(
         scratch.e + index * width * width,
         scratch.grad + index * width * width,
-        scratch.peaks + index * chunks * COLS,
+        scratch.peaks + index * chunks * 2 * COLS,
         scratch.sums + index * 2 * chunks * COLS,
         scratch.history + index * slots * VECTORS * COLS,
     )
@@ -80,23 +80,33 @@ def _draw(
     chunk: Chunk, item: Item, scores: Strided, key: tl.tensor, noise_scale: tl.tensor,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    peaks = tl.full((1, 1, COLS), -tiles.INF, tl.float64)
+    peaks = _no_peaks(COLS)
     for top in range(chunk.top, chunk.bottom, ROWS):
         row, col = tiles.indices(top, ROWS, COLS)
         x = tiles.read(scores, item, row, col, -tiles.INF)
         x = tiles.add_noise(x, item, top, key, noise_scale)
         _store_panel(chunk, chunk.scratch.e, row, col, x)
-        peaks = tl.maximum(peaks, tl.max(tiles.below_row_peak(x), 1, keep_dims=True))
-    tl.store(chunk.scratch.peaks + chunk.number * COLS + _columns(COLS), peaks)
+        peaks = tiles.higher(peaks, tiles.column_peaks(tiles.below_row_peak(x)))
+    own = chunk.scratch.peaks + chunk.number * 2 * COLS + _columns(COLS)
+    tl.store(own, peaks.high)
+    tl.store(own + COLS, peaks.low)
+
+
+@triton.jit
+def _no_peaks(COLS: tl.constexpr) -> tiles.Pair:
+    return tiles.Pair(
+        tl.full((1, 1, COLS), -tiles.INF, tl.float32), tl.zeros((1, 1, COLS), tl.float32)
+    )
 
 
 @triton.jit
 def _iterate_first(
     chunk: Chunk, inverse_tau: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
 ) -> None:
-    c = tl.full((1, 1, COLS), -tiles.INF, tl.float64)
+    c = _no_peaks(COLS)
     for number in range(chunk.chunks):
-        c = tl.maximum(c, tl.load(chunk.scratch.peaks + number * COLS + _columns(COLS)))
+        part = chunk.scratch.peaks + number * 2 * COLS + _columns(COLS)
+        c = tiles.higher(c, tiles.Pair(tl.load(part), tl.load(part + COLS)))
     now, v_before = chunk.scratch.history, tiles.first_scaling(c, inverse_tau)
     _keep_columns(chunk, now + B * COLS, tl.zeros_like(v_before))
     _keep_columns(chunk, now + V_BEFORE * COLS, v_before)

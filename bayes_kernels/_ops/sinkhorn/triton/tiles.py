@@ -3,8 +3,8 @@
 After each step the matrix is `u_i K_ij v_j`, where `K_ij = 2^(E_ij + a_i + b_j)`.
 
 - `E_ij = (x_ij - r_i - c_j) log2(e) / tau`. r_i is the largest noisy score of row i, and c_j the
-  largest of column j once r is taken off, so at any tau each row and column of E peaks at 0. The
-  differences are taken in float64, since a small tau magnifies their rounding.
+  largest of column j once r is taken off, so at any tau each row and column of E peaks at 0. A
+  small tau magnifies the rounding of x - r, so that is kept exactly, as a `Pair`.
 - The shifts a and b are whole numbers. Each iteration first moves the exponents of u and v into
   them, which is exact. Every sum then lies within about a factor n of 1, and needs no maximum.
 """
@@ -18,6 +18,7 @@ INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 LARGEST_INVERSE_TAU = 1e300  # finite, or 0 / tau would be NaN
 _SMALLEST_TAU = tl.constexpr(1 / LARGEST_INVERSE_TAU)
+_LARGEST_FACTOR = tl.constexpr(2.0**100)
 # The vectors kept for each iteration. V_BEFORE is v as the row step saw it.
 A, U, B, V_BEFORE, V, VECTORS = map(tl.constexpr, range(6))
 
@@ -30,6 +31,13 @@ class Strided(NamedTuple):
     by_matrix: Any
     by_row: Any
     by_col: Any
+
+
+class Pair(NamedTuple):
+    """An exact sum of two fp32 numbers: float64 runs at 1/64 of their rate on consumer cards."""
+
+    high: Any
+    low: Any
 
 
 class Item(NamedTuple):
@@ -117,20 +125,35 @@ def _peak(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def below_row_peak(x: tl.tensor) -> tl.tensor:
-    """x - r, in float64."""
-    return x.to(tl.float64) - _peak(tl.max(x, 2, keep_dims=True)).to(tl.float64)
+def below_row_peak(x: tl.tensor) -> Pair:
+    """(x - r) / 2, which cannot overflow, by Knuth's two-sum."""
+    a, b = 0.5 * x, -0.5 * _peak(tl.max(x, 2, keep_dims=True))
+    high = a + b
+    of_b = high - a
+    return Pair(high, tl.where(high == -INF, 0.0, (a - (high - of_b)) + (b - of_b)))
 
 
 @triton.jit
-def exponents(below: tl.tensor, c: tl.tensor, inverse_tau: tl.tensor) -> tl.tensor:
-    return ((below - _peak(c)) * inverse_tau).to(tl.float32) * LOG2_E
+def column_peaks(x: Pair) -> Pair:
+    high = tl.max(x.high, 1, keep_dims=True)
+    return Pair(high, tl.max(tl.where(x.high == high, x.low, -INF), 1, keep_dims=True))
 
 
 @triton.jit
-def first_scaling(c: tl.tensor, inverse_tau: tl.tensor) -> tl.tensor:
+def higher(a: Pair, b: Pair) -> Pair:
+    first = (a.high > b.high) | ((a.high == b.high) & (a.low > b.low))
+    return Pair(tl.where(first, a.high, b.high), tl.where(first, a.low, b.low))
+
+
+@triton.jit
+def exponents(below: Pair, c: Pair, inverse_tau: tl.tensor) -> tl.tensor:
+    return over_tau((below.high - _peak(c.high)) + (below.low - c.low), inverse_tau) * (2 * LOG2_E)
+
+
+@triton.jit
+def first_scaling(c: Pair, inverse_tau: tl.tensor) -> tl.tensor:
     """The v that undoes c. Where it underflows, the column is too small to count in any row."""
-    return tl.exp2((c * inverse_tau).to(tl.float32) * LOG2_E)
+    return tl.exp2(over_tau(c.high, inverse_tau) * (2 * LOG2_E))
 
 
 @triton.jit
@@ -167,5 +190,15 @@ def undo_iteration(
 
 
 @triton.jit
-def over_tau(grad: tl.tensor, inverse_tau: tl.tensor) -> tl.tensor:
-    return (grad.to(tl.float64) * inverse_tau).to(tl.float32)  # 1 / tau may not fit in fp32
+def over_tau(x: tl.tensor, inverse_tau: tl.tensor) -> tl.tensor:
+    """By two factors, since 1 / tau may not fit in fp32."""
+    first = _factor(inverse_tau)
+    return x * first.to(tl.float32) * _factor(inverse_tau / first).to(tl.float32)
+
+
+@triton.jit
+def _factor(x: tl.tensor) -> tl.tensor:
+    """A float64 scalar, clamped. NaN stays."""
+    most = tl.full((), _LARGEST_FACTOR, tl.float64)
+    x = tl.full((), 1.0, tl.float64) * x
+    return tl.where(x > most, most, tl.where(x < 1 / most, 1 / most, x))

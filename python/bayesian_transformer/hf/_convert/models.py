@@ -1,7 +1,9 @@
 """Converted models: the stock classes, with a position bias in every attention module."""
 
 import functools
+import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from bayesian_transformer.hf._convert.config import (
     BayesianDistilBertConfig,
     layer_config,
 )
-from bayesian_transformer.hf._predict.inputs import Inputs
+from bayesian_transformer.hf._predict.inputs import IGNORED_LABEL, Inputs
 from bayesian_transformer.hf._predict.predictor import (
     Predictor,
     checked_branch_layers,
@@ -25,8 +27,8 @@ from bayesian_transformer.hf._predict.predictor import (
 )
 
 _TARGETS = ("labels", "start_positions", "end_positions")
+_RAW = "bayesian_raw"  # a keyword of `forward`: leave the temperature out
 _TOKENIZED = ("input_ids", "attention_mask", "token_type_ids")
-_HEAD = "classifier.weight"
 _SINCE_VERSION_2 = re.compile(r"^(review|token_counts)\.|\.averaging\.(format_version|spread)$")
 
 
@@ -50,6 +52,8 @@ class _Converted(nn.Module):
             attention = block.get_submodule(self._attention_path)
             attention.averaging, attention.block_index = PermutationAveraging(settings), index
             nn.init.zeros_(attention.averaging.position_bias)
+            if self._stored_version < 2:
+                attention.averaging.expect_version_1()
             hook = functools.partial(branch, index, self._k)
             block.register_forward_pre_hook(hook, with_kwargs=True)
 
@@ -75,6 +79,13 @@ class _Converted(nn.Module):
 
     def _start_unfitted(self, absent: list[str]) -> None:
         """Called after loading, with the keys that were left as raw memory."""
+
+    def _finish(self, outputs: Any, labels: Tensor | None, n_items: Any, raw: bool) -> Any:
+        """The stock loss is a mean over the batch, where Trainer expects its share of `n_items`."""
+        if labels is None or n_items is None:
+            return outputs
+        share = (labels != IGNORED_LABEL).sum() / torch.as_tensor(n_items).to(labels.device)
+        return _replaced(outputs, 0, lambda loss: torch.where(share > 0, loss * share, 0))
 
     def set_attn_implementation(self, attn_implementation: Any, *_: Any, **__: Any) -> None:
         self.config._attn_implementation = attn_implementation  # It refuses all but its own.
@@ -112,6 +123,8 @@ class _Classifier(Predictor, _Converted):
     `layer_uncertainty` is the variance over the passes of the last layer's attention.
     """
 
+    _keep_in_fp32_modules_strict = ["calibrator", "generator.tau"]  # noqa: RUF012
+
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         for name, part in fitted_parts(config.vocab_size).items():
@@ -120,11 +133,19 @@ class _Classifier(Predictor, _Converted):
 
     def _start_unfitted(self, absent: list[str]) -> None:
         stale = {name.partition(".")[0] for name in absent}
-        if _HEAD in absent or "calibrator" in stale:  # These were fitted to what is gone.
+        if (
+            not all(map(is_ours, absent)) or "calibrator" in stale
+        ):  # These were fitted to what is gone.
             stale.update(("calibrator", "review"))
         for name, part in fitted_parts(self.config.vocab_size).items():
             if name in stale:
                 self.add_module(name, part.to(self.device).train(self.training))
+
+    def _finish(self, outputs: Any, labels: Tensor | None, n_items: Any, raw: bool) -> Any:
+        outputs = super()._finish(outputs, labels, n_items, raw)
+        if labels is not None and self.training and torch.is_grad_enabled():
+            self._forget_calibration()
+        return outputs if raw else _replaced(outputs, labels is not None, self._calibrated_logits)
 
     def _read(self, **inputs: Any) -> Inputs:
         problem = getattr(self.config, "problem_type", None)
@@ -137,7 +158,11 @@ class _Classifier(Predictor, _Converted):
 
     def _score_batch(self, batch: dict[str, Any], branch_layers: int) -> dict[str, Tensor]:
         spreads: list[Tensor] = []
-        options: dict[str, Any] = {ON_SPREAD: spreads.append, "branch_layers": branch_layers}
+        options: dict[str, Any] = {
+            ON_SPREAD: spreads.append,
+            _RAW: True,
+            "branch_layers": branch_layers,
+        }
         passes = self.passes(**batch, **options)["logits"]
         mean = passes.mean(1, dtype=torch.promote_types(passes.dtype, torch.float32))
         return {"logits": mean, "pass_logits": passes, "layer_uncertainty": spreads[0]}
@@ -145,6 +170,27 @@ class _Classifier(Predictor, _Converted):
 
 class _TokenClassifier(_Classifier):
     _labels_tokens = True
+
+
+def _replaced(outputs: Any, index: int, change: Callable[[Tensor], Tensor]) -> Any:
+    """`outputs` is a tuple or a ModelOutput."""
+    if isinstance(outputs, tuple):
+        return (*outputs[:index], change(outputs[index]), *outputs[index + 1 :])
+    outputs[list(outputs.keys())[index]] = change(outputs[index])
+    return outputs
+
+
+def _finishing(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """With the stock signature, from which Trainer learns the columns that a model takes."""
+    names = list(inspect.signature(stock).parameters)[1:]
+
+    @functools.wraps(stock)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        n_items, raw = kwargs.pop("num_items_in_batch", None), kwargs.pop(_RAW, False)
+        labels = (dict(zip(names, args, strict=False)) | kwargs).get("labels")
+        return self._finish(stock(self, *args, **kwargs), labels, n_items, raw)
+
+    return forward
 
 
 def is_ours(name: str) -> bool:
@@ -180,6 +226,7 @@ def _define(family: str, head: str) -> type[Any]:
         {
             "__module__": __name__,
             "config_class": config,
+            "forward": _finishing(getattr(transformers, family + head).forward),
             "_blocks_path": blocks,
             "_attention_path": attention,
         },

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
@@ -9,7 +10,7 @@ from bayesian_transformer._common import validate
 from bayesian_transformer.calibration import _checks
 from bayesian_transformer.hf._models.config import BayesianTransformerConfig
 from bayesian_transformer.hf._models.network import Network
-from bayesian_transformer.hf._models.ngrams import NgramPath, fit_mix, fit_ngrams
+from bayesian_transformer.hf._models.ngrams import EVEN_MIX, NgramPath, fit_mix, fit_ngrams
 from bayesian_transformer.hf._predict.inputs import Inputs, Rows
 from bayesian_transformer.hf._predict.predictor import Predictor
 
@@ -17,8 +18,8 @@ from bayesian_transformer.hf._predict.predictor import Predictor
 class BayesianTransformerForSequenceClassification(Predictor, Network):
     """Embeddings, Bayesian layers, max pooling over the last layer's features, and a linear head.
 
-    In `predict`, `logits` are those of `forward`, and `layer_uncertainty` is the last layer's
-    `uncertainty["total"]`. With n-grams, `ngram_logits` are theirs alone.
+    In `predict`, `logits` are those of `forward` before the temperature, `layer_uncertainty` is the
+    last layer's `uncertainty["total"]`, and any `ngram_logits` are those of the n-grams alone.
     """
 
     def fit_pairs(
@@ -64,11 +65,16 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
             )
         self._set_ngrams(path)
 
+    @torch.inference_mode(False)
     def _set_ngrams(self, path: NgramPath) -> None:
         self.ngrams = path.to(self.device, self.dtype).train(self.training)
         self.config.n_ngrams = len(path.buckets)
-        self.calibrator.temperature.fill_(1)
-        self.review.write(None)
+        self._forget_calibration()
+
+    def _forget_calibration(self) -> None:
+        super()._forget_calibration()
+        if self.ngrams is not None:
+            self.ngrams.mix.fill_(EVEN_MIX)
 
     def _mixed(self, scored: dict[str, Tensor]) -> dict[str, Tensor]:
         if self.ngrams is None:
@@ -98,7 +104,7 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
 
     def _score_batch(self, batch: dict[str, Any], branch_layers: int) -> dict[str, Tensor]:
         k = self.config.k_permutations
-        x, masks = self._embed(batch["input_ids"], batch.get("attention_mask"))
+        x, masks = self._embed(batch["input_ids"], batch.get("attention_mask"), read=True)
         layers = list(self.layers)
         shared, branched = layers[:-branch_layers], layers[-branch_layers:]
         x = self._encode(shared, x, masks)["hidden_states"] if shared else x

@@ -8,11 +8,27 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from bayes_kernels._private import limits
 from bayesian_transformer._common import validate
 from bayesian_transformer._layers.config import BayesianLayerConfig
 
 FORMAT_VERSION = 2  # 1 had layers of version 1, whose head had d_model hidden units
 _NEAR = 0.85  # the similarity from which an unknown key counts as a typo
+# What PyTorch, transformers' other models and common scripts call our settings.
+_OTHER_NAMES = {
+    "num_labels": "num_classes n_classes n_class num_class output_dim",
+    "n_heads": "nhead nheads n_head num_heads heads encoder_attention_heads",
+    "n_layers": "num_layers nlayers layers depth encoder_layers num_encoder_layers",
+    "d_model": "dim embed_dim embedding_dim embedding_size emb_dim n_embd model_dim width",
+    "d_ff": "dim_feedforward ffn_dim ff_dim d_inner n_inner encoder_ffn_dim mlp_dim hidden_dim",
+    "dropout": "hidden_dropout_prob hidden_dropout dropout_rate dropout_p classifier_dropout",
+    "attention_dropout": "attention_probs_dropout_prob attn_pdrop attn_dropout",
+    "k_permutations": "k n_permutations num_permutations passes",
+    "perm_temperature": "tau",
+    "pad_token_id": "padding_idx pad_idx pad_id",
+    "vocab_size": "num_embeddings n_vocab ntoken",
+}
+_OUR_NAMES = {other: ours for ours, others in _OTHER_NAMES.items() for other in others.split()}
 
 
 class BayesianTransformerConfig(PreTrainedConfig):
@@ -56,6 +72,9 @@ class BayesianTransformerConfig(PreTrainedConfig):
         **kwargs: Any,
     ) -> None:
         _refuse_near_misses(kwargs)
+        _refuse_other_names(kwargs)
+        if "num_labels" in kwargs:  # before transformers makes a name for each
+            validate.count("num_labels", kwargs["num_labels"], 2)
         self.vocab_size = vocab_size
         self.pad_token_id = pad_token_id
         self.n_layers = n_layers
@@ -87,6 +106,11 @@ class BayesianTransformerConfig(PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """The loaders' overrides come through here, and never reach `__init__`."""
         _refuse_near_misses(kwargs)
+        _refuse_other_names(kwargs)
+        if "num_labels" in kwargs:
+            validate.count("num_labels", kwargs["num_labels"], 2)
+        if config_dict.get("format_version") == 1:  # which stored such keys, and ignored them
+            config_dict = {key: x for key, x in config_dict.items() if key not in _OUR_NAMES}
         return super().from_dict(config_dict, **kwargs)
 
 
@@ -98,6 +122,11 @@ def _refuse_near_misses(given: dict[str, Any]) -> None:
         if key not in known and not key.endswith("_token_id"):
             for nearest in difflib.get_close_matches(key, known, n=1, cutoff=_NEAR):
                 raise ValueError(f"config has the unknown key {key!r}; did you mean {nearest!r}?")
+
+
+def _refuse_other_names(given: dict[str, Any]) -> None:
+    for key in given.keys() & _OUR_NAMES:
+        raise ValueError(f"config has the key {key!r}, which is {_OUR_NAMES[key]!r} here")
 
 
 def checked_layer_config(config: BayesianTransformerConfig) -> BayesianLayerConfig:
@@ -113,6 +142,11 @@ def checked_layer_config(config: BayesianTransformerConfig) -> BayesianLayerConf
         )
     validate.count("num_labels", config.num_labels, 2)
     validate.count("vocab_size", config.vocab_size)
+    for name in ("vocab_size", "n_pairs"):
+        size = validate.count(name, getattr(config, name), 0) * validate.count(
+            "d_model", config.d_model
+        )
+        limits.check(f"{name} * d_model", size, limits.RESULT_ELEMENTS)
     validate.count("n_layers", config.n_layers)
     validate.positive("embedding_scale", config.embedding_scale)
     validate.positive("initializer_range", config.initializer_range)
@@ -120,7 +154,6 @@ def checked_layer_config(config: BayesianTransformerConfig) -> BayesianLayerConf
         validate.number("attention_dropout", config.attention_dropout, 0, 1)
     validate.number("word_dropout", config.word_dropout, 0, 1)
     validate.number("adversarial_norm", config.adversarial_norm, 0, sys.float_info.max)
-    validate.count("n_pairs", config.n_pairs, 0)
     validate.count("n_ngrams", config.n_ngrams, 0)
     validate.number("auxiliary_loss_weight", config.auxiliary_loss_weight, 0)
     validate.number("uncertainty_loss_weight", config.uncertainty_loss_weight, 0)

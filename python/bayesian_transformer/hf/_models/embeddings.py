@@ -1,5 +1,7 @@
 """From token ids to the first layer's input."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -37,15 +39,19 @@ class WordEmbeddings(nn.Module):
         self.pairs = PairEmbeddings(config.n_pairs, config.d_model) if config.n_pairs else None
         self.scale, self.word_dropout = config.embedding_scale, config.word_dropout
 
-    def forward(self, input_ids: Tensor, real: Tensor | None = None) -> Tensor:
-        x = self.words(input_ids)
+    def forward(
+        self, input_ids: Any, real: Tensor | None = None, words: Tensor | None = None
+    ) -> Tensor:
+        """`words` stands in for the lookup in the table of that name."""
+        x = self.words(input_ids) if words is None else words
         if self.pairs is not None:
             x = x + self.pairs(input_ids, real)
         if not self.training or not self.word_dropout:
             return x * self.scale
-        kept = torch.rand(*input_ids.shape, 1, device=x.device) >= self.word_dropout
+        kept = torch.rand(*x.shape[:2], 1, device=x.device) >= self.word_dropout
         return x * (kept.to(x.dtype) * self.scale)
 
+    @torch.inference_mode(False)
     def fit_pairs(self, texts: list[Tensor], most: int) -> int:
         """Adds a table for the commonest pairs that occur twice or more, and returns how many."""
         batches = length_batches(texts, _BATCH_TOKENS)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from bayesian_transformer.hf._predict.inputs import IGNORED_LABEL, check_ids
 from bayesian_transformer.hf._predict.predictor import fitted_parts
 
 _SINCE_VERSION_2 = re.compile(
-    r"\.(averaging\.(format_version|spread)|token_head\.\w+|moments\.state)$"
+    r"\.(averaging\.(format_version|spread)|token_head\.\w+|moments\.state)$|^review\.seal$"
 )
 
 
@@ -44,7 +45,7 @@ class Network(PreTrainedModel):
     config: BayesianTransformerConfig
     base_model_prefix = "bayesian_transformer"
     accepts_loss_kwargs = True  # Trainer then passes num_items_in_batch.
-    _keep_in_fp32_modules_strict = ["moments.state", "ngrams", "generator.tau"]  # noqa: RUF012
+    _keep_in_fp32_modules_strict = ("moments.state", "ngrams", "generator.tau", "calibrator")  # type: ignore[assignment]
     supports_gradient_checkpointing = True
     _no_split_modules = ["BayesianExpectationTransformerLayer", "PoolingLayer"]  # noqa: RUF012
 
@@ -53,6 +54,8 @@ class Network(PreTrainedModel):
     dropout: nn.Dropout
     classifier: nn.Linear
     ngrams: NgramPath | None
+    _calibrated_logits: Callable[[Tensor], Tensor]  # from `Predictor`, as is the next
+    _forget_calibration: Callable[[], None]
 
     def __init__(self, config: BayesianTransformerConfig) -> None:
         super().__init__(config)
@@ -65,9 +68,13 @@ class Network(PreTrainedModel):
         self.post_init()
         if self._stored_version < 2:
             self._keys_to_ignore_on_load_missing = {_SINCE_VERSION_2.pattern}
+            for layer in self.layers:
+                layer.self_attn.averaging.expect_version_1()
 
     def _init_weights(self, module: nn.Module) -> None:
-        """Modules initialise themselves; the default here would overwrite their work."""
+        """Modules initialise themselves, apart from a table that resizing makes."""
+        if isinstance(module, nn.Embedding) and module is not self.embeddings.words:
+            nn.init.normal_(module.weight, std=self.config.initializer_range)
 
     @classmethod
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
@@ -79,17 +86,14 @@ class Network(PreTrainedModel):
         if absent:  # The loader left these as raw memory.
             new = _new_parts(model.config).state_dict()
             state.update({name: new[name] for name in absent})
-        for index in range(len(model.layers)):
-            if int(state[f"layers.{index}.format_version"]) == 1:
-                own = [name for name in state if name.startswith(f"layers.{index}.")]
-                for name in filter(_SINCE_VERSION_2.search, own):
-                    del state[name]
+        if model._stored_version < 2:
+            state = _as_version_1(state)
         model.load_state_dict(state)  # The loader itself runs no module's checks or upgrades.
         if "ngrams.weight" in absent:
             model.ngrams, model.config.n_ngrams = None, 0
-        if "classifier.weight" in absent:  # These were fitted to the old head.
-            model.calibrator.temperature.fill_(1)
-            model.review.write(None)
+        if not set(absent).isdisjoint(name for name, _ in model.named_parameters()):
+            model._forget_calibration()
+            model.review.clear()
         return (model, info) if output_loading_info else model
 
     def get_input_embeddings(self) -> nn.Module:
@@ -100,7 +104,7 @@ class Network(PreTrainedModel):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         labels: Tensor | None = None,
@@ -109,40 +113,64 @@ class Network(PreTrainedModel):
         return_dict: bool | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
+        inputs_embeds: Tensor | None = None,
     ) -> ClassifierOutput | tuple[Any, ...]:
-        """Uncalibrated `logits` (B, classes) from the mean of the passes, and the `loss`.
+        """`logits` (B, classes) from the mean of the passes, and the `loss`.
 
-        In `eval()`, any n-grams' logits are mixed in.
+        In `eval()`, any n-grams' logits are mixed in, and the fitted temperature applies.
 
         `return_uncertainty` adds the last layer's own `uncertainty`. `token_type_ids` is ignored.
         """
         if output_attentions or output_hidden_states:
             name = "output_attentions" if output_attentions else "output_hidden_states"
             raise ValueError(f"{name} is True; expected False, as the classifier returns neither")
-        check_ids(input_ids, self.config.vocab_size, dims=2)
-        x, masks = self._embed(input_ids, attention_mask)
+        if input_ids is not None or inputs_embeds is None:
+            check_ids(input_ids, self.config.vocab_size, dims=2)
+        x, masks = self._embed(input_ids, attention_mask, inputs_embeds)
         if labels is not None:
             _check_labels(labels, len(x), self.classifier.out_features)
             labels = labels.flatten().long()
+        if labels is not None and self.training and torch.is_grad_enabled():
+            self._forget_calibration()
             x = self._made_harder(x, masks, labels)
         scored = return_uncertainty or labels is not None
         out = self._encode(self.layers, x, masks, uncertainty=scored)
         logits, loss = self.classifier(self.dropout(out["hidden_states"])), None
         if self.ngrams is not None and not self.training:
             logits = self.ngrams.mixed(logits, self.ngrams(input_ids, masks.real))
+        logits = self._calibrated_logits(logits)
         if labels is not None:
             loss = self._loss(logits, out["uncertainty"], labels, num_items_in_batch)
         output = ClassifierOutput(loss, logits, out["uncertainty"] if return_uncertainty else None)
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return output if as_dict else output.to_tuple()
 
-    def _embed(self, input_ids: Tensor, attention_mask: Tensor | None) -> tuple[Tensor, Masks]:
-        masks = read_mask(attention_mask, input_ids, self.config.n_heads)
-        return self.embeddings(input_ids, masks.real), masks
+    def _embed(
+        self, ids: Any, mask: Tensor | None, words: Tensor | None = None, read: bool = False
+    ) -> tuple[Tensor, Masks]:
+        """Unless `predict` has `read` them, ids without a mask may hold padding."""
+        if words is not None:
+            self._check_embeddings(ids, words)
+        if mask is None and ids is not None and self.config.pad_token_id is not None and not read:
+            mask = ids != self.config.pad_token_id
+        masks = read_mask(mask, ids if words is None else words, self.config.n_heads)
+        return self.embeddings(ids, masks.real, words), masks
+
+    def _check_embeddings(self, ids: Tensor | None, words: Tensor) -> None:
+        self.layers[0]._check_input("inputs_embeds", words, dims=(3,))
+        if ids is None and (self.config.n_pairs or self.config.n_ngrams):
+            raise ValueError(
+                "inputs_embeds came without input_ids, which the model's pairs and n-grams need; "
+                "pass both"
+            )
+        if ids is not None and ids.shape != words.shape[:2]:
+            raise ValueError(
+                f"inputs_embeds has shape {tuple(words.shape)}; expected it to start with that of "
+                f"input_ids, {tuple(ids.shape)}"
+            )
 
     def _made_harder(self, x: Tensor, masks: Masks, labels: Tensor) -> Tensor:
-        norm = self.config.adversarial_norm
-        if not (norm and self.training and torch.is_grad_enabled()):
+        if not (norm := self.config.adversarial_norm):
             return x
 
         def classify(x: Tensor, real: Tensor | None) -> Tensor:
@@ -208,6 +236,15 @@ class Network(PreTrainedModel):
         for group in groups:
             group["params"] = [p for p in group["params"] if p not in taken]
         return TableAdamW(groups + tables)
+
+
+def _as_version_1(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Without what the loader had no entry for, even in a layer that the checkpoint lacks."""
+    versions = [
+        name for name in state if re.fullmatch(r"(layers\.\d+|review)\.format_version", name)
+    ]
+    kept = {name: x for name, x in state.items() if not _SINCE_VERSION_2.search(name)}
+    return kept | dict.fromkeys(versions, torch.tensor(1))
 
 
 def _record_head_width(model: Any, _: Any) -> None:

@@ -1,6 +1,7 @@
 """A regression on token 1- to 3-grams, weighted by naive Bayes (after Wang and Manning, 2012)."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ _BATCH_TOKENS = 2**16
 _MOST_WEIGHTS = 2**23  # over all classes
 _PENALTY = 0.002  # on half the squared weights, against the sum of the texts' losses
 _ITERATIONS = 60
-_EVEN_MIX = 0.5
+EVEN_MIX = 0.5
 
 
 class NgramPath(WideBuffers):
@@ -39,10 +40,17 @@ class NgramPath(WideBuffers):
         found = functional.embedding(table_rows(self.buckets, buckets), self.weight).sum(1)
         return found * _scale(buckets).to(found.dtype) + self.bias
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        mix = state.get(f"{prefix}mix")
+        if mix is not None and not mix.is_meta and not ((mix >= 0) & mix.isfinite()).all():
+            raise ValueError(f"the saved {prefix}mix is {mix.tolist()}; expected 0 or more")
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def mixed(self, logits: Tensor, own: Tensor) -> Tensor:
         return self.mix[0] * logits.to(own.dtype) + self.mix[1] * own
 
 
+@torch.inference_mode(False)
 def fit_ngrams(texts: list[Tensor], labels: Tensor, classes: int) -> NgramPath | None:
     """On the CPU. None if no n-gram is in two texts."""
     batches = list(length_batches(texts, _BATCH_TOKENS))
@@ -68,7 +76,7 @@ def fit_ngrams(texts: list[Tensor], labels: Tensor, classes: int) -> NgramPath |
 
     weights = _minimise(loss_and_gradient, torch.zeros_like(ratios))
     path.weight[1:], path.bias[:] = (weights * ratios)[1:], weights[0]
-    path.mix.fill_(_EVEN_MIX)
+    path.mix.fill_(EVEN_MIX)
     return path
 
 
@@ -81,12 +89,12 @@ def fit_mix(logits: Tensor, of_ngrams: Tensor, labels: Tensor) -> Tensor:
     chosen = functional.one_hot(labels, both.shape[1])
 
     def loss_and_gradient(logs: Tensor) -> tuple[Tensor, Tensor]:
-        parts = both * (_EVEN_MIX * logs.exp())
+        parts = both * (EVEN_MIX * logs.exp())
         mixed = parts.sum(2)
         loss = functional.cross_entropy(mixed, labels, reduction="sum") + logs.square().sum() / 2
         return loss, ((mixed.softmax(1) - chosen).unsqueeze(2) * parts).sum((0, 1)) + logs
 
-    return _EVEN_MIX * _minimise(loss_and_gradient, both.new_zeros(2)).exp()
+    return EVEN_MIX * _minimise(loss_and_gradient, both.new_zeros(2)).exp()
 
 
 class _Incidence:

@@ -11,6 +11,7 @@ from bayesian_transformer._common import validate
 from bayesian_transformer._layers.masks import real_tokens
 
 IGNORED_LABEL = -100  # as in transformers
+_MANY_TEXTS = 20
 Rows = Tensor | Sequence[Any]  # what a tokenizer returns: padded or not, as tensors or lists
 _BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids", "attention_mask")
 
@@ -34,7 +35,7 @@ def check_ids(ids: Any, vocab_size: int, dims: int) -> None:
 class Inputs:
     """A model's inputs, with a row for each text."""
 
-    def __init__(self, inputs: Mapping[str, Any], vocab_size: int) -> None:
+    def __init__(self, inputs: Mapping[str, Any], vocab_size: int, pad_id: int | None) -> None:
         given = {name: x for name, x in inputs.items() if x is not None}
         mask = given.get("attention_mask")
         by_pairs = isinstance(mask, Tensor) and mask.dim() > 2
@@ -54,6 +55,10 @@ class Inputs:
             check_rows(name, rows, self.lengths)
         if masks := self._rows.get("attention_mask"):
             self._rows["attention_mask"] = [real_tokens(x[None], 1, len(x))[0] for x in masks]
+        elif self._main == "input_ids" and self._pairs is None and pad_id is not None:
+            masks = [ids != pad_id for ids in self._rows["input_ids"]]
+            if masks and not torch.cat(masks).all():
+                self._rows["attention_mask"] = masks
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -68,6 +73,19 @@ class Inputs:
             if masks is None
             else [x[real].long() for x, real in zip(ids, masks, strict=True)]
         )
+
+    def markers(self) -> list[int]:
+        """The token that starts every one of many texts, and the one that ends them."""
+        texts = [x for x in self.ids() if len(x)] if self._main == "input_ids" else []
+        ends = ({int(text[end]) for text in texts} for end in (0, -1))
+        return [min(x) for x in ends if len(x) == 1] if len(texts) >= _MANY_TEXTS else []
+
+    def blank(self, markers: list[int]) -> Tensor:
+        """(N,) booleans: whether a text has no real token apart from `markers`."""
+        if self._main != "input_ids":
+            return ~self.real().any(1)
+        found = [len(x) <= len(markers) and set(x.tolist()) <= set(markers) for x in self.ids()]
+        return torch.tensor(found, dtype=torch.bool)
 
     def without_padding(self) -> "Inputs":
         """Keeps the real tokens' ids, and nothing else."""

@@ -63,6 +63,7 @@ class Predictor(nn.Module):
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         self.register_state_dict_post_hook(_count_the_whole_vocabulary)
+        self.register_load_state_dict_post_hook(_adopt_threshold)
 
     def _score_batch(self, batch: dict[str, Any], branch_layers: int) -> dict[str, Tensor]:
         """`logits` (B, ..., C), `pass_logits` (B, k, ..., C) and `layer_uncertainty` (B,)."""
@@ -76,12 +77,20 @@ class Predictor(nn.Module):
         pass
 
     def _read(self, **inputs: Any) -> Inputs:
-        return Inputs(inputs, self._vocab_size())
+        return Inputs(inputs, self._vocab_size(), getattr(self.config, "pad_token_id", None))
+
+    def _calibrated_logits(self, logits: Tensor) -> Tensor:
+        """What `forward` returns, so that every route to a probability gives the fitted one."""
+        return logits if self.training else logits / self.calibrator.temperature.to(logits.device)
+
+    def _forget_calibration(self) -> None:
+        """For when the weights are about to change. The threshold's seal sees to itself."""
+        self.calibrator.temperature.fill_(1)
 
     @property
     def review_threshold(self) -> ReviewThreshold | None:
         """What `fit_review_threshold` chose, if it still applies."""
-        return self.review.read()
+        return self.review.read(self)
 
     def predict(
         self,
@@ -111,13 +120,15 @@ class Predictor(nn.Module):
         texts = self._read(input_ids=input_ids, **masks, **inputs)
         out: dict[str, Any] = self._mixed(self._score(texts, batch_tokens, branch_layers))
         out |= self._calibrated(out["pass_logits"])
+        blank = self._blank(texts)
         if self.token_counts.tokens.any():
-            out["unfamiliarity"] = self.token_counts(texts.ids())
+            out["unfamiliarity"] = self.token_counts(texts.ids()).masked_fill(blank, 1)
         real = texts.real().to(self.device) if self._labels_tokens else True
         out["uncertainty"] = {name: x * real for name, x in out["uncertainty"].items()}
         threshold = self.review_threshold
         if threshold and branch_layers == getattr(self.config, "review_branch_layers", 1):
-            out["needs_review"] = threshold.needs_review(out["uncertainty"]["total"]) & real
+            doubtful = threshold.needs_review(out["uncertainty"]["total"])
+            out["needs_review"] = doubtful & real if self._labels_tokens else doubtful | blank
         return out
 
     def calibrate(self, input_ids: Rows | None = None, *, labels: Rows, **inputs: Any) -> float:
@@ -128,7 +139,7 @@ class Predictor(nn.Module):
         """
         passes, labels, _ = self._labelled(labels, True, input_ids=input_ids, **inputs)
         fit_to_passes(self.calibrator, passes, labels)
-        self.review.write(None)
+        self.review.clear()
         return self.calibrator.temperature.item()
 
     def fit_review_threshold(
@@ -148,13 +159,14 @@ class Predictor(nn.Module):
         if self._labels_tokens:  # The bound needs independent rows, which a text's tokens are not.
             picked = _one_of_each(text)
             passes, labels = passes[picked], labels[picked]
+        self._learn_markers(self._read(input_ids=input_ids, **_of_model(inputs)))
         out = self._calibrated(passes)
         probs, classes = _checks.probs_and_labels(out["probs"], labels)
         errors = probs.argmax(1) != classes
         chosen = review_threshold(
             out["uncertainty"]["total"], errors, max_error_rate, confidence=confidence
         )
-        self.review.write(chosen)
+        self.review.write(chosen, self)
         self.config.review_branch_layers = int(inputs.get("branch_layers", 1))
         return chosen
 
@@ -165,10 +177,19 @@ class Predictor(nn.Module):
         token_type_ids: Rows | None = None,
     ) -> None:
         """Counts the tokens of the training texts, in place of any earlier counts."""
-        texts = self._read(input_ids=input_ids, attention_mask=attention_mask).ids()
-        if not any(len(text) for text in texts):
+        texts = self._read(input_ids=input_ids, attention_mask=attention_mask)
+        if not any(len(text) for text in texts.ids()):
             raise ValueError(f"input_ids has {len(texts)} rows and no token; expected some text")
-        self.token_counts.fit(texts, self._vocab_size())
+        self.token_counts.fit(texts.ids(), self._vocab_size())
+        self._learn_markers(texts)
+
+    def _learn_markers(self, texts: Inputs) -> None:
+        if markers := texts.markers():
+            self.config.marker_token_ids = markers
+
+    def _blank(self, texts: Inputs) -> Tensor:
+        """(N,): whether a text has no token but those that the tokenizer puts around every one."""
+        return texts.blank(getattr(self.config, "marker_token_ids", [])).to(self.device)
 
     def _vocab_size(self) -> int:
         embeddings = self.get_input_embeddings()  # type: ignore[operator]
@@ -232,6 +253,14 @@ class Predictor(nn.Module):
         counted = texts.real() & (labels != IGNORED_LABEL)
         passes = self._score(texts, batch_tokens, branch_layers)["pass_logits"].cpu()
         return passes.transpose(1, 2)[counted], labels[counted], counted.nonzero()[:, 0]
+
+
+def _of_model(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in inputs.items() if name not in ("batch_tokens", "branch_layers")}
+
+
+def _adopt_threshold(model: Any, _: Any) -> None:
+    model.review.adopt(model)
 
 
 def _count_the_whole_vocabulary(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -31,6 +31,7 @@ class TokenCounts(VersionedModule):
         self.register_buffer("pairs", torch.zeros(_PAIR_BUCKETS, dtype=torch.int64))
         self.register_load_state_dict_pre_hook(_take_stored_size)
 
+    @torch.inference_mode(False)
     def fit(self, texts: list[Tensor], vocab_size: int) -> None:
         self.tokens = self.tokens.new_zeros(vocab_size)
         self.pairs.zero_()
@@ -58,7 +59,11 @@ class TokenCounts(VersionedModule):
         return torch.where(of_pairs > 0, (of_tokens + of_pairs) / 2, of_tokens)  # 0 is no pair
 
 
+@torch.inference_mode(False)
 def _take_stored_size(module: TokenCounts, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name in (f"{prefix}tokens", f"{prefix}pairs"):
+        if name in state and not state[name].is_meta and (state[name] < 0).any():
+            raise ValueError(f"the saved {name} holds a negative number; expected counts")
     stored = state.get(f"{prefix}tokens")
     if stored is not None and stored.shape != module.tokens.shape:
         module.tokens = module.tokens.new_zeros(stored.numel())
