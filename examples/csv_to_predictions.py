@@ -59,7 +59,7 @@ def train(rows: Rows, tokenizer: Any, args: argparse.Namespace) -> Any:
             dataloader_pin_memory=False,
             save_strategy="no",
             report_to="none",
-            **batches_of_like_length(TrainingArguments),
+            train_sampling_strategy="group_by_length",
         ),
         train_dataset=[{"input_ids": ids, "labels": label} for ids, label in pairs],
         processing_class=tokenizer,
@@ -72,13 +72,6 @@ def train(rows: Rows, tokenizer: Any, args: argparse.Namespace) -> Any:
     rule = model.fit_review_threshold(**for_threshold, max_error_rate=args.max_error_rate)
     print(f"Answers {rule.coverage:.0%} of held-out rows; {rule.error_rate:.1%} of those are wrong")
     return model
-
-
-def batches_of_like_length(arguments: type) -> dict[str, Any]:
-    """The option changed its name during transformers 5."""
-    if hasattr(arguments, "train_sampling_strategy"):
-        return {"train_sampling_strategy": "group_by_length"}
-    return {"group_by_length": True}
 
 
 def predict(folder: str, texts: list[str]) -> None:

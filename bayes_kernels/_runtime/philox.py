@@ -1,16 +1,47 @@
 """Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011) in PyTorch: the kernels' random stream."""
 
+import collections
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from bayes_kernels._runtime.library import in_backward
+
 _WORD = 0xFFFFFFFF
+# Hashes of the states of users' generators.
+_DRAWN_FROM: collections.deque[int] = collections.deque(maxlen=2**16)
+_LEFT_AT: dict[int, int] = {}
 
 
 def draw_key(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
     """Two 32-bit words as int64, drawn on the device so that a CUDA graph replay draws afresh."""
     if generator is None:  # torch.compile cannot trace the keyword with symbolic sizes
         return torch.randint(_WORD + 1, (2,), device=device)
-    return torch.randint(_WORD + 1, (2,), device=device, generator=generator)
+    with contextlib.nullcontext() if torch.compiler.is_compiling() else _repeatably(generator):
+        return torch.randint(_WORD + 1, (2,), device=device, generator=generator)
+
+
+@contextlib.contextmanager
+def _repeatably(generator: torch.Generator) -> Iterator[None]:
+    """A checkpoint rewinds torch's own generators alone. Another must be where it was before."""
+
+    def state() -> int:
+        return hash(generator.get_state().numpy().tobytes())
+
+    if not in_backward():
+        _DRAWN_FROM.append(state())
+        yield
+        _LEFT_AT[id(generator)] = state()
+        return
+    if state() == _LEFT_AT.get(id(generator)) or state() not in _DRAWN_FROM:
+        raise RuntimeError(
+            "generator has moved on since the forward pass, so a checkpoint would give the "
+            "gradient of another sample. Leave generator out, or seed it inside the checkpointed "
+            "function."
+        )
+    yield
 
 
 def philox(key: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor) -> Tensor:

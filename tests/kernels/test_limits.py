@@ -64,6 +64,9 @@ def test_a_checkpoint_repeats_a_generators_sample_or_refuses(reentrant):
     (expected,) = torch.autograd.grad(seeded_inside(scores), scores)
     checkpoint(seeded_inside, scores, use_reentrant=reentrant).backward()
     torch.testing.assert_close(scores.grad, expected)
+    for _ in range(2):  # so that the state after the checkpoint's draw is one that has been seen
+        gumbel_sinkhorn(scores, generator=outside)
+    outside.manual_seed(3)
     loss = checkpoint(
         lambda x: gumbel_sinkhorn(x, generator=outside), scores, use_reentrant=reentrant
     )

@@ -174,21 +174,21 @@ def test_every_spelling_of_padding_agrees():
     keys = mask[:, None, None]
     additive = [torch.where(keys, 0, low) for low in (-math.inf, -1e4, torch.finfo().min)]
     expected = layer(x, mask, return_uncertainty=True)
-    pairs = keys.expand(3, 1, 10, 10), keys & keys.mT, keys.expand(3, 4, 10, 10)
+    pairs = keys.expand(3, 4, 1, 10), keys & keys.mT
     shapes = (mask, mask[:, None], keys, *pairs, pairs[1][:, 0])
     dtypes = (torch.bool, torch.uint8, torch.int64, torch.float32)
     spellings = [x.to(dtype) for x in shapes for dtype in dtypes]
     x = x.masked_fill(~mask[..., None], math.nan)
-    for other in (*spellings, *additive, *(x.expand(3, 1, 10, 10) for x in additive)):
+    for other in (*spellings, *additive, additive[1] + additive[1].mT):
         torch.testing.assert_close(layer(x, other, return_uncertainty=True), expected)
 
 
-def test_padding_inside_a_causal_mask_is_padding_and_a_strict_one_has_none():
+def test_padding_inside_a_causal_mask_is_padding_and_a_token_that_only_reads_is_not():
     layer, x, real = used(make_layer()).eval(), torch.randn(1, 10, 32), lengths_mask(10, 6)
     causal = torch.ones(1, 10, 10).tril().bool()
-    padded, short = layer(x, causal & real, True), layer(x[:, :6], causal[:, :6, :6], True)
+    padded, short = layer(x, causal & real & real.T, True), layer(x[:, :6], causal[:, :6, :6], True)
     torch.testing.assert_close(padded["uncertainty"], short["uncertainty"])
-    assert layer(x, causal.tril(-1))["hidden_states"].any(2).all()
+    assert layer(x, real.expand(1, 10, 10))["hidden_states"].any(2).all()
 
 
 def test_a_traced_layer_refuses_an_additive_mask_without_reading_it():
@@ -228,7 +228,11 @@ def test_checkpointing_gives_the_same_gradients(learned):
     torch.testing.assert_close(recommended, expected, atol=0, rtol=0)
     torch.testing.assert_close(gradients(layer, x, reentrant), expected)
     with pytest.raises(RuntimeError, match="Pass use_reentrant=False"):
-        gradients(layer, x, lambda x: checkpoint(layer, x, mask, True, use_reentrant=True))
+        gradients(
+            layer,
+            x,
+            lambda x: checkpoint(lambda y: layer(2 * y, mask, True), x, use_reentrant=True),
+        )
     with torch.no_grad():
         assert not layer(x.requires_grad_())["hidden_states"].requires_grad
 

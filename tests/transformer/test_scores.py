@@ -197,7 +197,9 @@ def test_a_default_layer_is_within_3_percent_of_pytorchs_size(width):
 def test_a_wider_head_loads_into_weights_that_an_optimiser_holds():
     source, layer, x = used(make_layer(loss_head_width=20)).eval(), make_layer(), familiar(3)
     held = list(layer.parameters())
+    earlier = layer(x, None, True)
     layer.eval().load_state_dict(source.state_dict())
+    (layer(x, None, True)["aleatoric_uncertainty"] + earlier["spread"].detach()).sum().backward()
     torch.testing.assert_close(layer(x, None, True), source(x, None, True))
     assert layer.config == source.config
     assert all(a is b for a, b in zip(held, layer.parameters(), strict=True))
@@ -231,17 +233,26 @@ def test_the_bias_and_the_orders_take_steps_of_a_useful_size(optimizer, of_bias,
     assert steps == pytest.approx([of_bias, of_logits], rel=0.02)
 
 
-@pytest.mark.parametrize(
-    "optimizer",
-    [torch.optim.AdamW, lambda params: torch.optim.SGD(params, 0.1, 0.9)],
-    ids=["AdamW", "SGD"],
-)
-def test_a_stock_optimiser_finds_a_far_neighbour(optimizer):
+def test_sgd_moves_the_values_by_its_own_rate():
+    layer = make_layer().eval().double()
+    averaging, x = layer.self_attn.averaging, familiar(4).double()
+
+    def loss():
+        return layer(x)["hidden_states"].sin().sum()
+
+    before, bias = loss(), averaging.scaled_bias().detach()
+    before.backward()
+    torch.optim.SGD([averaging.position_bias], 1e-4).step()
+    step = averaging.scaled_bias() - bias
+    assert (before - loss()).item() == pytest.approx(step.square().sum().item() / 1e-4, rel=1e-2)
+
+
+def test_a_stock_optimiser_finds_a_far_neighbour():
     layer = make_layer(n_heads=1, dropout=0.0)
     attention = layer.self_attn
     for weight in (attention.in_proj.weight[64:], attention.out_proj.weight):
         nn.init.eye_(weight.detach())
-    optimizer = optimizer(layer.parameters())
+    optimizer = torch.optim.AdamW(layer.parameters())
     for _ in range(250):
         x = torch.randn(8, 12, 32)
         optimizer.zero_grad()

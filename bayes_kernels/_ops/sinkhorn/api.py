@@ -71,8 +71,6 @@ def gumbel_sinkhorn(
     check_dense({"scores": scores}, {})
     problem = _problem(scores, n_samples, tau, n_iters, noise_scale, hard)
     checks.check_generator(generator, scores)
-    if noise_scale > 0 and generator is not None and not torch.compiler.is_compiling():
-        checks.check_repeatable(generator)
     key = draw_key(scores.device, generator) if noise_scale > 0 else None
     return SINKHORN(problem._replace(key=key), backend)[0].view(n_samples, *scores.shape)
 

@@ -1,6 +1,5 @@
 """Refuses bad arguments before any backend sees them."""
 
-import collections
 import math
 
 import torch
@@ -18,9 +17,7 @@ from bayes_kernels._runtime.checks import (
     check_dtype,
     check_key,
 )
-from bayes_kernels._runtime.library import define_op, in_backward
-
-_STATES_DRAWN_FROM: collections.deque[int] = collections.deque(maxlen=2**16)
+from bayes_kernels._runtime.library import define_op
 
 
 def checked(p: Problem) -> Problem:
@@ -77,19 +74,6 @@ def check_generator(generator: torch.Generator | None, scores: Tensor) -> None:
     if generator.device.type != scores.device.type:
         raise ValueError(
             f"generator is on {generator.device}; expected {scores.device}, as for scores"
-        )
-
-
-def check_repeatable(generator: torch.Generator) -> None:
-    """A checkpoint restores torch's own generators alone. Another must be where it was before."""
-    state = hash(generator.get_state().numpy().tobytes())
-    if not in_backward():
-        _STATES_DRAWN_FROM.append(state)
-    elif state not in _STATES_DRAWN_FROM:
-        raise RuntimeError(
-            "generator has moved on since the forward pass, so a checkpoint would give the "
-            "gradient of another sample. Leave generator out, or seed it inside the checkpointed "
-            "function."
         )
 
 

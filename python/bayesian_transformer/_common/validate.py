@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bayes_kernels._private import limits
 
@@ -63,13 +63,20 @@ def stored_positive(state: dict[str, Any], key: str, name: str) -> None:
         positive(f"the saved {name}", stored.item())
 
 
-def may_be_repeated(x: Tensor) -> bool:
-    """Whether a checkpoint's backward pass may run this call again."""
-    return not torch.compiler.is_compiling() and (torch.is_grad_enabled() or is_detached(x))
+def is_traced() -> bool:
+    return torch.compiler.is_compiling()
 
 
-def is_detached(x: Tensor) -> bool:
-    """Whether an autograd function is running the caller, as a reentrant checkpoint does."""
-    if not x.requires_grad or torch.is_grad_enabled() or torch.compiler.is_compiling():
+def is_detached(layer: nn.Module, x: Tensor) -> bool:
+    """Whether a gradient may be due, but an autograd function is running the layer.
+
+    That is how a reentrant checkpoint runs it the first time.
+    """
+    if torch.is_grad_enabled() or is_traced() or not (layer.training or x.requires_grad):
         return False
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def may_be_repeated(layer: nn.Module, x: Tensor) -> bool:
+    """Whether a checkpoint's backward pass may run this call again."""
+    return not is_traced() and (torch.is_grad_enabled() or is_detached(layer, x))

@@ -14,14 +14,14 @@ from bayes_kernels._private import (
     repeated_orders,
 )
 from bayesian_transformer._common import distributed
+from bayesian_transformer._common.units import from_units
 from bayesian_transformer._common.versioned import VersionedModule
 from bayesian_transformer._layers.config import BayesianLayerConfig
 from bayesian_transformer._layers.generator import LearnedPermutationGenerator
 from bayesian_transformer._layers.masks import Masks
 
 _BIAS_PEAK = 6.0
-# The bias and the logits must move by whole units, and Adam moves a parameter by about its rate
-# each step. So the parameters hold them in these larger units. Stored states rely on the values.
+# The parameters hold the bias and the logits in these units. Stored states rely on the values.
 # The parameters are also flat, since nn.Transformer and its like initialise every matrix anew.
 BIAS_UNIT, LOGIT_UNIT = 32.0, 64.0
 
@@ -76,7 +76,7 @@ class PermutationAveraging(VersionedModule):
 
     def scaled_bias(self) -> Tensor:
         """(H, 2R + 1), as it is added to the scores."""
-        return self.position_bias.view(self.config.n_heads, -1) * BIAS_UNIT
+        return from_units(self.position_bias, BIAS_UNIT).view(self.config.n_heads, -1)
 
     def _scaled(self) -> Iterator[tuple[str, Tensor, tuple[int, ...], float]]:
         """The name, the parameter, the shape that it stands for, and its unit."""

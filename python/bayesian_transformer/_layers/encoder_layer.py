@@ -129,12 +129,12 @@ class BayesianEncoderLayer(BayesianBlock):
         records, wanted = self._recording.records, self._recording.wanted
         if in_backward():  # It must repeat the forward pass, and may be on a thread of its own.
             records, wanted = None, self._wanted_by_checkpoint
-        elif self._wanted_by_checkpoint != wanted and validate.may_be_repeated(src):
+        elif self._wanted_by_checkpoint != wanted and validate.may_be_repeated(self, src):
             self._wanted_by_checkpoint = wanted
         out = self._run(x, masks, wanted)
         hidden = out.pop("hidden_states")
         if records is not None:
-            records.append(refusing_gradients(out) if validate.is_detached(src) else out)
+            records.append(refusing_gradients(out) if validate.is_detached(self, src) else out)
         if not batched:
             return hidden[0]
         return hidden if batch_first else hidden.transpose(0, 1).contiguous()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from bayes_kernels import sinkhorn
 from bayes_kernels._private import keyed_gumbel_sinkhorn
 from bayesian_transformer._common import distributed, validate
+from bayesian_transformer._common.units import from_units
 from bayesian_transformer._common.versioned import VersionedModule
 from bayesian_transformer._common.wide import WideBuffers, wide_scalar
 from bayesian_transformer._layers.config import check_order_logits
@@ -67,7 +68,7 @@ class LearnedPermutationGenerator(VersionedModule, WideBuffers):
         self.tau.fill_(validate.positive("temperature", value))
 
     def scores(self) -> Tensor:
-        return distributed.whole(self.logits).view(self._shape()) * self._unit
+        return from_units(distributed.whole(self.logits), self._unit).view(self._shape())
 
     def _shape(self) -> tuple[int, int, int]:
         return self.k_permutations, self.n_positions, self.n_positions

@@ -44,4 +44,4 @@ class BayesianExpectationTransformerLayer(BayesianBlock):
         self._check_input("x", x, dims=(3,))
         masks = read_mask(mask, x, self.config.n_heads)
         out = self._run(x, masks, Wanted(return_uncertainty, return_passes, return_features))
-        return refusing_gradients(out) if validate.is_detached(x) else out
+        return refusing_gradients(out) if validate.is_detached(self, x) else out

@@ -98,13 +98,12 @@ def _as_meant(mask: Tensor) -> Tensor:
 
 
 def _with_padding(attention: Tensor, batch: int, n: int) -> Masks:
-    """Padding is what no query may attend to, if every other token may attend to itself."""
+    """In a mask of pairs, padding neither attends nor is attended to."""
     if attention.shape[1:3] == (1, 1):
         return of_keys(attention, batch, n)
     attends = attention > _PADDING_BELOW if attention.is_floating_point() else attention
     attends = attends.any(1)
-    seen, own = attends.any(1), attends.expand(-1, n, n).diagonal(dim1=1, dim2=2)
-    real = seen | (seen != own).any(1, keepdim=True)
+    real = attends.any(1) if attends.shape[1] == 1 else attends.any(1) | attends.any(2)
     if attention.is_floating_point():
         attention = torch.where(real[:, None, None], attention, -math.inf)
     return Masks(attention, real.expand(batch, n))

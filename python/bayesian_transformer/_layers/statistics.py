@@ -111,9 +111,10 @@ class StatisticsEncoderV2(VersionedModule):
         for name, weight in self.named_parameters():
             if name in _HIDDEN_AXES:
                 axis, weight.grad = _HIDDEN_AXES[name], None
-                weight.data = weight.new_zeros(
-                    *weight.shape[:axis], width, *weight.shape[axis + 1 :]
-                )
+                resized = weight.new_zeros(*weight.shape[:axis], width, *weight.shape[axis + 1 :])
+                # Only a change of dtype makes autograd forget the shape that a live graph knows.
+                weight.data = resized.to(torch.complex64)
+                weight.data = resized
         self.from_moments.out_features = self.head.in_features = width
         self.encoder[0].normalized_shape = (width,)  # type: ignore[assignment]
         if self.from_peaks is not None:

@@ -8,6 +8,8 @@ from bayesian_transformer._common import validate
 from bayesian_transformer._layers.averaging import BIAS_UNIT, PermutationAveraging
 from bayesian_transformer._layers.generator import LearnedPermutationGenerator
 
+_ADAM_EPS = 1e-8
+
 
 def parameter_groups(
     model: nn.Module,
@@ -42,7 +44,7 @@ def parameter_groups(
     groups = [{"name": "weights", "params": [p for p in trained if p not in kinds], **settings}]
     for name, unit in sorted(set(kinds.values())):
         params = [p for p in trained if kinds.get(p) == (name, unit)]
-        groups.append(
-            {"name": name, "params": params, "lr": rates[name] / unit, "weight_decay": 0.0}
-        )
+        # A larger unit means a smaller gradient, which Adam's epsilon must not outweigh.
+        own = {"lr": rates[name] / unit, "eps": _ADAM_EPS / unit**2, "weight_decay": 0.0}
+        groups.append({"name": name, "params": params, **own})
     return [group for group in groups if group["params"]]

@@ -1,5 +1,6 @@
 """AdamW for models with a large table, of which each batch uses a few rows."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +39,8 @@ class TableAdamW(torch.optim.AdamW):
         groups = self.param_groups
         self.param_groups = [group for group in groups if not group.get("by_row")]
         try:
-            super().step()
+            with torch.no_grad():  # Unwrapped, or the step's hooks would run twice.
+                inspect.unwrap(torch.optim.AdamW.step)(self)
         finally:
             self.param_groups = groups
         for group in groups:

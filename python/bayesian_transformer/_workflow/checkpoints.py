@@ -51,8 +51,9 @@ def _upgrade(saved: dict[str, Any], network: Any, optimizer: torch.optim.Optimiz
         unit = _UNITS.get(stored.get("name"), 1)
         for key in ("lr", "initial_lr"):
             stored[key] /= unit
+        stored["eps"] /= unit
         for key in ("base_lrs", "_last_lr"):
             saved["schedule"][key][at] /= unit
         for moments in (state[key] for key in stored["params"] if key in state and unit != 1):
             for key, power in (("exp_avg", 1), ("exp_avg_sq", 2)):
-                moments[key] = moments[key].flatten() * unit**power
+                moments[key] = moments[key].flatten() / unit**power

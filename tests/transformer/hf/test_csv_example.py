@@ -32,11 +32,6 @@ def test_from_a_file_to_flagged_predictions(tmp_path, capsys, pad_token):
     assert sum(line[0] == "REVIEW" for line in unsure) > len(unsure) / 2
 
 
-def test_the_sampling_option_has_the_name_that_transformers_knows():
-    for name, value in (("group_by_length", True), ("train_sampling_strategy", "group_by_length")):
-        assert example.batches_of_like_length(type("Arguments", (), {name: None})) == {name: value}
-
-
 @pytest.mark.parametrize(
     "data",
     [

@@ -46,7 +46,7 @@ def test_pad_tokens_are_padding_without_a_mask(model):
 def test_a_text_with_nothing_in_it_goes_to_review(model, tmp_path):
     model.fit_unfamiliarity(with_threshold(model))
     model.save_pretrained(tmp_path)
-    out = type(model).from_pretrained(tmp_path).predict([[], [0, 0], [2, 3], [2, 9, 3]])
+    out = type(model).from_pretrained(tmp_path).predict([[], [0, 0], [2, 3, 3], [2, 9, 3]])
     assert out["needs_review"].tolist() == [True, True, True, False]
     assert out["unfamiliarity"][:3].eq(1).all() and out["unfamiliarity"][3] < 0.5
 
@@ -112,9 +112,10 @@ def test_training_or_restarting_weights_forgets_the_temperature(model, tmp_path)
     model.save_pretrained(tmp_path)
     grown = type(model).from_pretrained(tmp_path, vocab_size=90, ignore_mismatched_sizes=True)
     assert grown.calibrator.temperature == 1 and grown.review_threshold is None
-    model.train()(marked(2))
+    model.eval()(marked(2)).logits.sum().backward()
+    logits = model.train()(marked(2), labels=torch.tensor([0, 1])).logits
     assert model.calibrator.temperature == 2
-    model(marked(2), labels=torch.tensor([0, 1]))
+    logits.sum().backward()
     assert model.calibrator.temperature == 1
 
 

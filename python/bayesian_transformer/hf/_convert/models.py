@@ -1,5 +1,6 @@
 """Converted models: the stock classes, with a position bias in every attention module."""
 
+import copy
 import functools
 import inspect
 import re
@@ -41,9 +42,12 @@ class _Converted(nn.Module):
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         settings = layer_config(config)
+        stored_version = config.bayesian_format_version
+        if stored_version == 1:  # The caller's config still describes the caller's folder.
+            config = copy.deepcopy(config)
+            config.bayesian_format_version = FORMAT_VERSION
         super().__init__(config, *args, **kwargs)
-        self._stored_version = config.bayesian_format_version
-        config.bayesian_format_version = FORMAT_VERSION
+        self._stored_version = stored_version
         if self._stored_version < 2:
             ignored = self._keys_to_ignore_on_load_missing or ()
             self._keys_to_ignore_on_load_missing = {*ignored, _SINCE_VERSION_2.pattern}
@@ -143,8 +147,6 @@ class _Classifier(Predictor, _Converted):
 
     def _finish(self, outputs: Any, labels: Tensor | None, n_items: Any, raw: bool) -> Any:
         outputs = super()._finish(outputs, labels, n_items, raw)
-        if labels is not None and self.training and torch.is_grad_enabled():
-            self._forget_calibration()
         return outputs if raw else _replaced(outputs, labels is not None, self._calibrated_logits)
 
     def _read(self, **inputs: Any) -> Inputs:

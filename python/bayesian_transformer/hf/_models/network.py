@@ -1,5 +1,6 @@
 """The classifier's weights, forward pass and loss."""
 
+import copy
 import dataclasses
 import re
 from collections.abc import Callable
@@ -54,12 +55,15 @@ class Network(PreTrainedModel):
     dropout: nn.Dropout
     classifier: nn.Linear
     ngrams: NgramPath | None
-    _calibrated_logits: Callable[[Tensor], Tensor]  # from `Predictor`, as is the next
-    _forget_calibration: Callable[[], None]
+    _calibrated_logits: Callable[[Tensor], Tensor]  # from `Predictor`
 
     def __init__(self, config: BayesianTransformerConfig) -> None:
+        stored_version = config.format_version
+        if stored_version == 1:  # The caller's config still describes the caller's folder.
+            config = copy.deepcopy(config)
+            config.format_version = FORMAT_VERSION
         super().__init__(config)
-        self._stored_version, config.format_version = config.format_version, FORMAT_VERSION
+        self._stored_version = stored_version
         self.ngrams = None
         for name, part in _new_parts(config).items():
             setattr(self, name, part)
@@ -131,7 +135,6 @@ class Network(PreTrainedModel):
             _check_labels(labels, len(x), self.classifier.out_features)
             labels = labels.flatten().long()
         if labels is not None and self.training and torch.is_grad_enabled():
-            self._forget_calibration()
             x = self._made_harder(x, masks, labels)
         scored = return_uncertainty or labels is not None
         out = self._encode(self.layers, x, masks, uncertainty=scored)

@@ -1,5 +1,6 @@
 """Reads a tokenizer's output, and makes batches of texts of like length."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from bayesian_transformer._common import validate
 from bayesian_transformer._layers.masks import real_tokens
 
 IGNORED_LABEL = -100  # as in transformers
-_MANY_TEXTS = 20
+_MARKED_SHARE, _FEWEST_MARKED = 0.8, 5
 Rows = Tensor | Sequence[Any]  # what a tokenizer returns: padded or not, as tensors or lists
 _BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids", "attention_mask")
 
@@ -75,16 +76,17 @@ class Inputs:
         )
 
     def markers(self) -> list[int]:
-        """The token that starts every one of many texts, and the one that ends them."""
+        """The token that starts nearly all of the texts, and the one that ends them."""
         texts = [x for x in self.ids() if len(x)] if self._main == "input_ids" else []
-        ends = ({int(text[end]) for text in texts} for end in (0, -1))
-        return [min(x) for x in ends if len(x) == 1] if len(texts) >= _MANY_TEXTS else []
+        ends = (Counter(int(text[end]) for text in texts) for end in (0, -1))
+        least = max(_MARKED_SHARE * len(texts), _FEWEST_MARKED)
+        return [token for counts in ends for token, count in counts.items() if count >= least]
 
     def blank(self, markers: list[int]) -> Tensor:
         """(N,) booleans: whether a text has no real token apart from `markers`."""
         if self._main != "input_ids":
             return ~self.real().any(1)
-        found = [len(x) <= len(markers) and set(x.tolist()) <= set(markers) for x in self.ids()]
+        found = [set(x.tolist()) <= set(markers) for x in self.ids()]
         return torch.tensor(found, dtype=torch.bool)
 
     def without_padding(self) -> "Inputs":

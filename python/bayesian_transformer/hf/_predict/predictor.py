@@ -81,7 +81,13 @@ class Predictor(nn.Module):
 
     def _calibrated_logits(self, logits: Tensor) -> Tensor:
         """What `forward` returns, so that every route to a probability gives the fitted one."""
-        return logits if self.training else logits / self.calibrator.temperature.to(logits.device)
+        if not self.training:
+            return logits / self.calibrator.temperature.to(logits.device)
+        if logits.requires_grad and validate.is_traced():  # where a hook cannot go
+            self._forget_calibration()
+        elif logits.requires_grad:
+            logits.register_hook(lambda _: self._forget_calibration())
+        return logits
 
     def _forget_calibration(self) -> None:
         """For when the weights are about to change. The threshold's seal sees to itself."""
@@ -185,7 +191,9 @@ class Predictor(nn.Module):
 
     def _learn_markers(self, texts: Inputs) -> None:
         if markers := texts.markers():
-            self.config.marker_token_ids = markers
+            self.config.marker_token_ids = sorted(
+                {*markers, *getattr(self.config, "marker_token_ids", ())}
+            )
 
     def _blank(self, texts: Inputs) -> Tensor:
         """(N,): whether a text has no token but those that the tokenizer puts around every one."""
