@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -79,7 +80,13 @@ def check_classifier(engine):
         ids = torch.randint(10, (8, 12), generator=data) + 10 * labels[:, None]
         return model(ids, labels=labels).loss
 
+    if engine == "fsdp":
+        classifier.config.adversarial_norm = 0.0
     train(model, loss_of_batch)
+    if engine == "fsdp":
+        classifier.config.adversarial_norm = 0.2
+        with pytest.raises(ValueError, match="FSDP cannot run"):
+            loss_of_batch(None)
 
 
 def check_moments():

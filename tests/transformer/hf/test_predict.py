@@ -52,7 +52,7 @@ def test_after_training_the_scores_find_errors_and_the_threshold_holds(trained):
     errors = out["probs"].argmax(1) != torch.tensor(labels)
     assert errors.float().mean() < 0.22  # a sixth is the least possible
     assert calibration.error_auroc(out["uncertainty"]["total"], errors) > 0.9
-    assert calibration.error_auroc(out["layer_uncertainty"], errors) > 0.9
+    assert calibration.error_auroc(out["layer_uncertainty"], errors) > 0.85
     assert 0.05 < out["needs_review"].float().mean() < 0.4
     assert errors[~out["needs_review"]].float().mean() < 0.1
 

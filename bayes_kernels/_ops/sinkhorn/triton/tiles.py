@@ -126,11 +126,11 @@ def _peak(largest: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def below_row_peak(x: tl.tensor) -> Pair:
-    """(x - r) / 2, which cannot overflow, by Knuth's two-sum."""
+    """(x - r) / 2, which cannot overflow, by Dekker's sum."""
     a, b = 0.5 * x, -0.5 * _peak(tl.max(x, 2, keep_dims=True))
     high = a + b
-    of_b = high - a
-    return Pair(high, tl.where(high == -INF, 0.0, (a - (high - of_b)) + (b - of_b)))
+    low = tl.where(tl.abs(a) > tl.abs(b), (a - high) + b, (b - high) + a)
+    return Pair(high, tl.where(high == -INF, 0.0, low))
 
 
 @triton.jit
@@ -147,13 +147,14 @@ def higher(a: Pair, b: Pair) -> Pair:
 
 @triton.jit
 def exponents(below: Pair, c: Pair, inverse_tau: tl.tensor) -> tl.tensor:
-    return over_tau((below.high - _peak(c.high)) + (below.low - c.low), inverse_tau) * (2 * LOG2_E)
+    half = (below.high - _peak(c.high)) + (below.low - c.low)
+    return over_tau(half, inverse_tau * (2 * LOG2_E))
 
 
 @triton.jit
 def first_scaling(c: Pair, inverse_tau: tl.tensor) -> tl.tensor:
     """The v that undoes c. Where it underflows, the column is too small to count in any row."""
-    return tl.exp2(over_tau(c.high, inverse_tau) * (2 * LOG2_E))
+    return tl.exp2(over_tau(c.high, inverse_tau * (2 * LOG2_E)))
 
 
 @triton.jit

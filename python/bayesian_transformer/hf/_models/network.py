@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from bayesian_transformer._common import validate
+from bayesian_transformer._common import distributed, validate
 from bayesian_transformer._layers.layer import BayesianExpectationTransformerLayer
 from bayesian_transformer._layers.masks import Masks, read_mask
 from bayesian_transformer._training.adversarial import adversarial_shift
@@ -175,6 +175,8 @@ class Network(PreTrainedModel):
     def _made_harder(self, x: Tensor, masks: Masks, labels: Tensor) -> Tensor:
         if not (norm := self.config.adversarial_norm):
             return x
+        if distributed.is_sharded(self.layers[-1]):  # It reshards after any backward pass.
+            raise ValueError(f"adversarial_norm is {norm}, which FSDP cannot run; use DDP, or 0")
 
         def classify(x: Tensor, real: Tensor | None) -> Tensor:
             own = Masks() if real is None else Masks.of_padding(real)
