@@ -10,7 +10,7 @@ from bayesian_transformer._workflow.recipe import ClassifierRecipe
 
 _OFF_AT_ZERO = ("window", "max_pairs", "adversarial_norm")
 # The recipe without those three, which then does best with less training.
-PLAIN = dict.fromkeys(_OFF_AT_ZERO, 0)
+PLAIN: dict[str, Any] = dict.fromkeys(_OFF_AT_ZERO, 0)
 PLAIN |= {"epochs": 3, "train_length": 512, "word_dropout": 0.1, "lr": 1e-3}
 
 

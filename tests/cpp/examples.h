@@ -1,6 +1,7 @@
 // What the C++ tests share: seeded random sizes, and a run over numbered examples.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstdio>

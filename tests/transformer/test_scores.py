@@ -91,7 +91,7 @@ def test_a_checkpointed_batch_counts_once(reentrant, compiled):
         return checkpoint(inner, x, use_reentrant=reentrant)
 
     (torch.compile(run, backend="aot_eager") if compiled == "outside" else run)(x).sum().backward()
-    assert moments(layer).count.tolist() == [3, 24]
+    assert moments(layer).counts.tolist() == [3, 24]
 
 
 def test_two_forward_passes_share_one_backward_pass():

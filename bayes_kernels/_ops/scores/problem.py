@@ -23,7 +23,7 @@ class Moments(NamedTuple):
     # (4, 3): count, mean and variance of the logarithms of the samples' and the tokens' distances,
     # and then of their estimates of the loss.
     levels: Tensor
-    count: Tensor  # (2,)
+    counts: Tensor  # (2,)
     mean: Tensor  # (2, d)
     covariance: Tensor  # (2, d, d)
     whitening: Tensor  # (2, d, d): the inverse Cholesky factor of the covariance plus the ridge

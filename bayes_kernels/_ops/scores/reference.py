@@ -37,7 +37,7 @@ def distance_scores(p: Batch) -> tuple[Tensor, Tensor, Tensor]:
     state, streams, found = Moments.of(p.state, p.tokens.shape[2]), _streams(p), []
     for index, logs in enumerate(_log_distances(state, streams)):
         _, real, estimate = streams[index]
-        seen, far = real & (state.count[index] > 0), _deviations(logs, state.levels[index])
+        seen, far = real & (state.counts[index] > 0), _deviations(logs, state.levels[index])
         total = distance = torch.where(seen, _score(far), 0)
         if estimate is not None:
             level = state.levels[2 + index]
@@ -58,9 +58,9 @@ def batch_moments(p: Batch) -> Tensor:
     for index, logs in enumerate(_log_distances(state, streams)):
         rows, real, estimate = streams[index]
         picks, taken = _picked(real.flatten())
-        out.count[index] = real.sum()
+        out.counts[index] = real.sum()
         out.mean[index], out.covariance[index] = _moments(rows.flatten(0, -2)[picks], taken)
-        out.levels[index] = _level(logs, real & (state.count[index] > 0))
+        out.levels[index] = _level(logs, real & (state.counts[index] > 0))
         if estimate is not None:
             out.levels[2 + index] = _level(estimate.log(), real & (estimate > 0))
     return torch.where(flat.isfinite().all() & streams[0].rows.isfinite().all(), flat, 0)
@@ -79,7 +79,7 @@ def merged_moments(p: Merge) -> Tensor:
     eye = torch.eye(p.d, dtype=flat.dtype, device=flat.device)
     factor, failed = torch.linalg.cholesky_ex(out.covariance + ridge[:, None, None] * eye)
     out.whitening.copy_(torch.linalg.solve_triangular(factor, eye, upper=False))
-    usable = (batch.count[0] > 0) & ~failed.any() & flat.isfinite().all()
+    usable = (batch.counts[0] > 0) & ~failed.any() & flat.isfinite().all()
     return torch.where(usable, flat, p.state)
 
 

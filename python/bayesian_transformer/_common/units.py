@@ -18,7 +18,7 @@ class _InUnits(torch.autograd.Function):
         ctx.unit = inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad / ctx.unit, None
 
 

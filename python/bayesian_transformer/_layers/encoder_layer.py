@@ -156,8 +156,8 @@ class BayesianEncoderLayer(BayesianBlock):
         masks, wide = Masks(causal=causal), torch.promote_types(x.dtype, torch.float32)
         if padding is not None:
             _check_mask("src_key_padding_mask", padding, x, [(batch, n) if batched else (n,)])
-            keys = padding.to(wide) if padding.is_floating_point() else ~padding
-            masks = of_keys(keys.reshape(batch, 1, 1, n), batch, n)._replace(causal=causal)
+            attends = padding.to(wide) if padding.is_floating_point() else ~padding
+            masks = of_keys(attends.reshape(batch, 1, 1, n), batch, n)._replace(causal=causal)
         if pairs is None:
             return masks
         _check_mask("src_mask", pairs, x, [(n, n), (batch * heads, n, n)])

@@ -34,7 +34,7 @@ class TableAdamW(torch.optim.AdamW):
         super().__init__(groups, weight_decay=0.0, fused=True)
         self._step_supports_amp_scaling = False  # so that a GradScaler unscales for the tables too
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
         groups = self.param_groups
         self.param_groups = [group for group in groups if not group.get("by_row")]

@@ -91,7 +91,7 @@ def test_adversarial_training_raises_the_training_loss_alone_and_counts_texts_on
     model, (ids, labels) = make_model(adversarial_norm=1.0, **still), ordered(12)
     clean = model.eval()(ids, labels=labels).loss
     assert model.train()(ids, labels=labels).loss > clean + 0.01
-    assert Moments.of(model.layers[0].moments.state, 16).count[0] == 12
+    assert Moments.of(model.layers[0].moments.state, 16).counts[0] == 12
 
 
 @pytest.mark.parametrize("own_optimizer", [False, True])
