@@ -20,7 +20,7 @@ for package in (bayes_kernels, bayesian_transformer):
     assert package.__file__.startswith(os.environ["PYTHONPATH"]), package.__file__
 layer = bayesian_transformer.BayesianExpectationTransformerLayer({"d_model": 32, "n_heads": 4})
 out = layer(torch.randn(2, 64, 32), return_uncertainty=True)
-assert out["epistemic_uncertainty"].min() > 0
+assert out["spread"].min() > 0
 (installed,) = importlib.metadata.distributions(path=[os.environ["PYTHONPATH"]])
 assert installed.entry_points and all(entry.load() for entry in installed.entry_points)
 PYTHON
