@@ -52,6 +52,16 @@ def test_values(target, sizes):
         assert_close_to_oracle(*results, name)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_named_kernel_takes_16_bits_in_fp32(dtype):
+    tensors, mask = draw(3, 3, 20, 8, 5)
+    narrow = [x.to(dtype) for x in tensors]
+    found = pooled_passes(PassesToPool(*narrow, mask, 1e-5), "cpu")
+    assert [x.dtype for x in found] == [dtype, torch.float32, dtype, dtype]
+    for ours, exact in zip(found, oracle(*(x.double() for x in narrow), mask, 1e-5), strict=True):
+        torch.testing.assert_close(ours, exact.to(ours.dtype))
+
+
 @on("pooled_passes")
 def test_nan_reaches_its_own_pass_and_the_mean_alone(target):
     tensors, mask = draw(3, 1, 70, 8, 5)

@@ -71,10 +71,7 @@ class BayesianTransformerConfig(PreTrainedConfig):
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
     ) -> None:
-        _refuse_near_misses(kwargs)
-        _refuse_other_names(kwargs)
-        if "num_labels" in kwargs:  # before transformers makes a name for each
-            validate.count("num_labels", kwargs["num_labels"], 2)
+        _check_other_keys(kwargs)
         self.vocab_size = vocab_size
         self.pad_token_id = pad_token_id
         self.n_layers = n_layers
@@ -105,10 +102,7 @@ class BayesianTransformerConfig(PreTrainedConfig):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """The loaders' overrides come through here, and never reach `__init__`."""
-        _refuse_near_misses(kwargs)
-        _refuse_other_names(kwargs)
-        if "num_labels" in kwargs:
-            validate.count("num_labels", kwargs["num_labels"], 2)
+        _check_other_keys(kwargs)
         if config_dict.get("format_version") == 1:  # which stored such keys, and ignored them
             config_dict = {key: x for key, x in config_dict.items() if key not in _OUR_NAMES}
         return super().from_dict(config_dict, **kwargs)
@@ -124,9 +118,12 @@ def _refuse_near_misses(given: dict[str, Any]) -> None:
                 raise ValueError(f"config has the unknown key {key!r}; did you mean {nearest!r}?")
 
 
-def _refuse_other_names(given: dict[str, Any]) -> None:
+def _check_other_keys(given: dict[str, Any]) -> None:
+    _refuse_near_misses(given)
     for key in given.keys() & _OUR_NAMES:
         raise ValueError(f"config has the key {key!r}, which is {_OUR_NAMES[key]!r} here")
+    if "num_labels" in given:  # before transformers makes a name for each
+        validate.count("num_labels", given["num_labels"], 2)
 
 
 def checked_layer_config(config: BayesianTransformerConfig) -> BayesianLayerConfig:
