@@ -1,9 +1,9 @@
-"""python -m bayes_kernels info | build | check | bench"""
+"""python -m bayes_kernels info | build | check | tune | bench"""
 
 import argparse
 import sys
 
-from bayes_kernels._tools import check, info
+from bayes_kernels._tools import check, info, tune
 from bayes_kernels._tools.bench import command as bench
 
 
@@ -17,6 +17,9 @@ def main(argv: list[str] | None = None) -> int:
     parity = commands.add_parser("check", help="compare every backend with float64")
     check.add_arguments(parity)
     parity.set_defaults(run=check.run)
+    tuner = commands.add_parser("tune", help="find the Triton kernels' best tiles on this card")
+    tune.add_arguments(tuner)
+    tuner.set_defaults(run=tune.run)
     timing = commands.add_parser("bench", help="check parity, then time against PyTorch")
     bench.add_arguments(timing)
     timing.set_defaults(run=bench.run)

@@ -1,6 +1,7 @@
 """What `bayesian_transformer` needs and users have no call for. It may change in any release."""
 
-from bayes_kernels._ops.attention.api import attention_weights
+from bayes_kernels._ops.attention.api import PassMoments, attention_moments, attention_weights
+from bayes_kernels._ops.learned.api import learned_orders
 from bayes_kernels._ops.linear.tokens import in_pieces, map_tokens, zero_padding
 from bayes_kernels._ops.orders.api import Orders, jittered_orders, matched_orders, repeated_orders
 from bayes_kernels._ops.pooled.api import pooled_linear
@@ -20,8 +21,10 @@ __all__ = [
     "Batch",
     "Moments",
     "Orders",
+    "PassMoments",
     "PassesToPool",
     "atomic_path",
+    "attention_moments",
     "attention_weights",
     "distance_scores",
     "draw_key",
@@ -29,6 +32,7 @@ __all__ = [
     "in_pieces",
     "jittered_orders",
     "keyed_gumbel_sinkhorn",
+    "learned_orders",
     "limits",
     "map_tokens",
     "matched_orders",

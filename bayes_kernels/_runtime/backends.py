@@ -5,7 +5,8 @@ An op's folder has `reference.py`, and a module for each fused backend that it l
 
 - `DEVICE`: the type of device on which it is a default;
 - `DTYPES`: the dtypes that it takes;
-- `why_missing() -> str | None`: the cause and the cure if it cannot run here. It may build.
+- `why_missing() -> str | None`: the cause and the cure if it cannot run here. It may build;
+- `is_built() -> bool`, if an op may prefer it for some problems.
 
 Where none of them fits, the op runs in plain PyTorch: on the first of its `IN_PYTORCH`, if it has
 something faster than the reference.
@@ -20,7 +21,9 @@ from types import ModuleType
 
 import torch
 
+from bayes_kernels._runtime import proofs
 from bayes_kernels._runtime.library import in_forward_mode
+from bayes_kernels._runtime.triton import is_interpreted
 
 # These run on any device and dtype, and autograd differentiates them.
 IN_PYTORCH = ("pytorch", "reference")
@@ -35,6 +38,7 @@ OPS = {
     "pooled_linear": "pooled",
     "pooled_passes": "pooled_passes",
     "draw_orders": "orders",
+    "learned_orders": "learned",
     "pass_summary": "summary",
     "batch_moments": "scores",
     "merged_moments": "scores",
@@ -73,6 +77,7 @@ def choose(
     dtype: torch.dtype,
     obstacle: str | None = None,
     suited: bool = True,
+    preferred: str | None = None,
 ) -> str:
     """The backend of a call. A fused one cannot take `obstacle`, and is slow unless `suited`."""
     if in_forward_mode():
@@ -82,8 +87,8 @@ def choose(
 
         if torch._C._are_functorch_transforms_active():  # it has no public counterpart
             obstacle = "torch.func transforms inside torch.compile"
-        return resolve_while_tracing(op, backend, device, dtype, obstacle, suited)
-    return resolve(op, backend, device, dtype, obstacle, suited)
+        return resolve_while_tracing(op, backend, device, dtype, obstacle, suited, preferred)
+    return resolve(op, backend, device, dtype, obstacle, suited, preferred)
 
 
 def resolve(
@@ -93,17 +98,20 @@ def resolve(
     dtype: torch.dtype,
     obstacle: str | None = None,
     suited: bool = True,
+    preferred: str | None = None,
 ) -> str:
     backend = _from_environment(op) if backend is None else backend
     if backend is None:
-        return in_pytorch(op)[0] if obstacle or not suited else _fastest(op, device, dtype)
+        return (
+            in_pytorch(op)[0] if obstacle or not suited else _fastest(op, device, dtype, preferred)
+        )
     if backend in in_pytorch(op):
         return backend
     if backend not in fused(op):
         known = ", ".join(map(repr, (*in_pytorch(op), *fused(op))))
         raise ValueError(f"backend is {backend!r}; {op} has {known}, or None for the fastest")
     kernels = module(op, backend)
-    interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    interpreted = backend == "triton" and is_interpreted()
     if device != kernels.DEVICE and not interpreted:
         obstacle = f"tensors on {device}; it runs on {kernels.DEVICE}"
     elif dtype not in kernels.DTYPES:
@@ -113,7 +121,7 @@ def resolve(
             f"backend {backend!r} of {op} does not support {obstacle}. "
             "Use backend=None or 'reference'."
         )
-    if reason := kernels.why_missing():
+    if reason := why_unavailable(op, backend):
         raise RuntimeError(f"backend {backend!r} of {op} is unavailable: {reason}")
     return backend
 
@@ -126,19 +134,32 @@ def _from_environment(op: str) -> str | None:
     return name if name in (*in_pytorch(op), *fused(op)) else None
 
 
-def _fastest(op: str, device: str, dtype: torch.dtype) -> str:
-    for name in fused(op):
+def why_unavailable(op: str, backend: str) -> str | None:
+    """The cause and the cure. On a card that is new to it, the op first proves itself."""
+    kernels = module(op, backend)
+    return kernels.why_missing() or (
+        proofs.failure(op, backend) if kernels.DEVICE == "cuda" else None
+    )
+
+
+def _fastest(op: str, device: str, dtype: torch.dtype, preferred: str | None) -> str:
+    names = fused(op)
+    if preferred and device == module(op, preferred).DEVICE and module(op, preferred).is_built():
+        names = (preferred, *names)
+    warned = False
+    for name in names:
         kernels = module(op, name)
         if device != kernels.DEVICE or dtype not in kernels.DTYPES:
             continue
-        reason = kernels.why_missing()
+        reason = why_unavailable(op, name)
         if reason is None:
             return name
-        if reason not in _warned:
+        if not warned and reason not in _warned:
             _warned.add(reason)
             warnings.warn(
                 f"bayes_kernels is using a much slower backend than {name!r}, because {reason}",
                 RuntimeWarning,
                 stacklevel=8,
             )
+        warned = True  # The later backends are only substitutes for this one.
     return in_pytorch(op)[0]

@@ -13,5 +13,6 @@ def resolve_while_tracing(
     dtype: torch.dtype,
     obstacle: str | None,
     suited: bool,
+    preferred: str | None,
 ) -> str:
-    return resolve(op, backend, device, dtype, obstacle, suited)
+    return resolve(op, backend, device, dtype, obstacle, suited, preferred)

@@ -15,12 +15,9 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._runtime import build
+from bayes_kernels._runtime.triton import why_no_card
 
 _OLDEST_GPU = (8, 0)  # the first with warp reductions in hardware
-_FALLBACK = (
-    "Meanwhile, matchings on the GPU are solved on the CPU, with the same results: each call "
-    "waits for the GPU and copies its matrices both ways, and cannot be part of a CUDA graph."
-)
 
 
 def library(
@@ -34,16 +31,23 @@ def library(
 
 
 def why_missing(op: str) -> str | None:
-    """The cause, the cure and the fallback, if the kernels cannot run here. It may build."""
-    loaded = _load(op)
-    return f"{loaded.rstrip()} {_FALLBACK}" if isinstance(loaded, str) else None
+    """The cause and the cure, if the kernels cannot run here. It may build."""
+    return loaded if isinstance(loaded := _load(op), str) else None
+
+
+@functools.cache
+def is_built(op: str) -> bool:
+    """Whether they can run without compiling."""
+    found = _capabilities()
+    cached = bool(found) and build.cached_path(library(op, found, _toolkit())).exists()
+    return cached and why_missing(op) is None
 
 
 @functools.cache
 def _load(op: str) -> ModuleType | str:
     capabilities = _capabilities()
     if not capabilities:
-        return "PyTorch sees no NVIDIA GPU."
+        return why_no_card() or "PyTorch sees no NVIDIA GPU."
     if min(capabilities) < _OLDEST_GPU:
         return "a GPU here has compute capability {}.{}, and the CUDA kernels need {}.{}.".format(
             *min(capabilities), *_OLDEST_GPU

@@ -76,6 +76,10 @@ class Op(Generic[P]):
         """Whether a fused backend, if it can run, is also the fastest."""
         return True
 
+    def preferred(self, p: P) -> str | None:
+        """A backend that beats the default on this problem. It is taken if it is built already."""
+        return None
+
     def in_pytorch(self, p: P, chosen: str, named: str | None) -> Tensors:
         """The results from a backend that is plain PyTorch, such as the reference."""
         raise NotImplementedError
@@ -135,7 +139,13 @@ class Op(Generic[P]):
     def choose(self, p: P, backend: str | None, dtype: torch.dtype) -> str:
         device = p[0].device.type
         return backends.choose(
-            self.name, backend, device, dtype, self.obstacle(p), self.suits_kernels(p)
+            self.name,
+            backend,
+            device,
+            dtype,
+            self.obstacle(p),
+            self.suits_kernels(p),
+            self.preferred(p),
         )
 
     def launch(self, p: P, backend: str) -> Tensors:

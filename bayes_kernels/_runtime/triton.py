@@ -23,8 +23,28 @@ def why_missing() -> str | None:
     """The cause and the cure if Triton kernels cannot run here."""
     if reason := _why_no_triton():
         return reason
+    return None if is_interpreted() else _why_no_gpu() or _why_no_compiler()
+
+
+def is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def why_no_card() -> str | None:
+    if torch.version.hip:
+        return "PyTorch sees no NVIDIA GPU: this build of it is for AMD's."
+    if torch.cuda.is_available():
+        return None
+    if torch.version.cuda is None:
+        return (
+            f"PyTorch sees no NVIDIA GPU: torch {torch.__version__} is a CPU-only build. "
+            "If there is a card, install a CUDA build of torch."
+        )
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
     return (
-        None if os.environ.get("TRITON_INTERPRET") == "1" else _why_no_gpu() or _why_no_compiler()
+        f"PyTorch sees no NVIDIA GPU: it is built for CUDA {torch.version.cuda}, but finds no card"
+        + ("" if hidden is None else f" with CUDA_VISIBLE_DEVICES={hidden!r}")
+        + ". If `nvidia-smi` shows one, its driver may be too old."
     )
 
 
@@ -42,8 +62,8 @@ def _why_no_triton() -> str | None:
 
 @functools.cache
 def _why_no_gpu() -> str | None:
-    if not torch.cuda.is_available() or torch.version.hip:
-        return "PyTorch sees no NVIDIA GPU. TRITON_INTERPRET=1 runs the kernels slowly on the CPU."
+    if reason := why_no_card():
+        return f"{reason} TRITON_INTERPRET=1 runs the kernels slowly on the CPU."
     oldest = min(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
     if oldest < _OLDEST_GPU:
         return (
@@ -70,9 +90,12 @@ def on_device_of(x: Tensor) -> AbstractContextManager[object]:
 
 
 def dot_precision(dtype: torch.dtype) -> str:
-    """`input_precision` for tl.dot: fp32 uses tf32 only if PyTorch's own products may."""
+    """`input_precision` for tl.dot: three tf32 products keep fp32's accuracy.
+
+    One is enough if PyTorch's own products may use tf32.
+    """
     allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if allowed else "ieee"
+    return "tf32" if allowed else "tf32x3"
 
 
 def ceil_div(a: int, b: int) -> int:

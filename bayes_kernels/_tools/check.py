@@ -1,57 +1,120 @@
 """The `check` command: runs the parity cases on every backend, and prints their errors."""
 
 import argparse
-import os
+import collections
+import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from bayes_kernels._runtime import backends
-from bayes_kernels._tools import plugins
-from bayes_kernels._tools.bench.case import ParityError, parity_error
-from bayes_kernels._tools.check_cases import CASES, Case
+from bayes_kernels._runtime import backends, proofs
+from bayes_kernels._runtime.triton import is_interpreted, why_no_card
+from bayes_kernels._tools import info, options, plugins
+from bayes_kernels._tools.parity import shapes
+from bayes_kernels._tools.parity.case import Case, judge
+from bayes_kernels._tools.parity.ops import CASES
 
-_ROW = "{:<19} {:<10} {:<7} {:<9} {:<36} {}"
+FORMAT_VERSION = 1
+_ROW = (
+    "{op:<19} {backend:<10} {device:<7} {dtype:<9} {case:<42} {error:<8} {tolerance:<10} {remark}"
+)
+Row = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
-        help="check this device alone, and fail if it or one of its backends is missing "
+        help="check this device alone, and fail if it or a backend that it needs is missing "
         "(default: the CPU, and the GPU if there is one)",
     )
     names = [*backends.OPS, *plugins.find("checks")]
     parser.add_argument("--op", nargs="+", choices=names, default=names)
+    options.add_shapes(parser, "check attention and the layer at this shape instead; repeatable")
+    options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    devices = _devices(args.device)
-    print(_ROW.format("op", "backend", "device", "dtype", "case", "error"), flush=True)
-    passed = failed = missing = 0
-    for op, backend, device in _targets(args.op, devices):
+    devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
+    if args.device is not None:
+        options.check_device(args.device)
+        devices = [args.device]
+    options.check_shapes(args)
+    options.check_json(args.json)
+    cases = {op: found for op in args.op if (found := _cases(op, args))}
+    if not cases:
+        raise ValueError(
+            f"--op is {' '.join(args.op)}; with --shape, expected attention or a layer"
+        )
+    out, rows = sys.stderr if args.json == "-" else sys.stdout, []
+    names = ("op", "backend", "device", "dtype", "case", "error", "tolerance")
+    print(_ROW.format(**{name: name for name in names}, remark="").rstrip(), file=out, flush=True)
+    with proofs.waived():
+        for row in _rows(cases, devices):
+            rows.append(row)
+            print(_line(row), file=out, flush=True)
+    if not args.shape:
+        _remember(rows)
+
+    no_gpu = why_no_card() if args.device is None else None
+    if no_gpu:
+        print(f"No GPU was checked. {no_gpu}", file=out)
+    count = collections.Counter(row["outcome"] for row in rows)
+    summary = f"{count['passed']} passed, {count['failed']} failed, {count['missing']} missing"
+    print(f"{summary}, on {' and '.join(devices)}", file=out)
+    if args.json:
+        report = {"format_version": FORMAT_VERSION, "machine": info.machine(devices[-1])}
+        options.write_report(args.json, report | {"no_gpu": no_gpu, "checks": rows})
+    # The CUDA C++ kernels need nvcc, and Triton's do all that they do.
+    needed = any(row["outcome"] == "missing" and row["backend"] != "cuda" for row in rows)
+    return int(count["failed"] > 0 or (needed and args.device is not None))
+
+
+def _cases(op: str, args: argparse.Namespace) -> list[Case]:
+    plugin = None if op in CASES else plugins.find("checks")[op].load()
+    if not args.shape:
+        return CASES[op] if plugin is None else plugin.CASES
+    source = shapes if op == "permuted_attention" else plugin
+    sizes = getattr(torch, args.dtype), args.passes, args.radius
+    return [x for shape in args.shape if source for x in source.cases(tuple(shape), *sizes)]
+
+
+def _rows(cases: dict[str, list[Case]], devices: list[str]) -> Iterator[Row]:
+    for op, backend, device in _targets(list(cases), devices):
+        row: Row = {"op": op, "backend": backend, "device": device}
         if backend not in backends.IN_PYTORCH and (
             reason := backends.module(_owner(op), backend).why_missing()
         ):
-            print(_ROW.format(op, backend, device, "", "", f"MISSING: {reason}"), flush=True)
-            missing += 1
+            yield row | {"outcome": "missing", "cause": reason}
             continue
-        for case, dtype in _cases(op, backend, device):
-            ok, verdict = _compare(case, backend, device, dtype)
-            name = str(dtype).removeprefix("torch.")
-            print(_ROW.format(op, backend, device, name, case.name, verdict), flush=True)
-            passed, failed = passed + ok, failed + (not ok)
-    print(f"{passed} passed, {failed} failed, {missing} missing, on {' and '.join(devices)}")
-    return int(failed > 0 or (missing > 0 and args.device is not None))
+        for case in cases[op]:
+            for dtype in () if backend in case.unlike else case.dtypes:
+                if dtype == torch.bfloat16 and _interpreted(backend):  # it computes bf16 wrongly
+                    continue
+                error, tolerance, cause = judge(case, backend, device, dtype)
+                found = {"dtype": str(dtype).removeprefix("torch."), "case": case.name}
+                outcome = {"outcome": "failed" if cause else "passed", "cause": cause}
+                yield row | found | {"error": error, "tolerance": tolerance} | outcome
 
 
-def _devices(wanted: str | None) -> list[str]:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    usual = ["cpu", "cuda"] if gpus else ["cpu"]
-    if wanted is None:
-        return usual
-    if wanted not in usual + gpus:
-        raise ValueError(f"--device is {wanted!r}; this machine has {', '.join(usual + gpus)}")
-    return [wanted]
+def _line(row: Row) -> str:
+    figures = {x: "" if row.get(x) is None else f"{row[x]:.1e}" for x in ("error", "tolerance")}
+    remark = f"{row['outcome'].upper()}: {row['cause']}" if row["cause"] else ""
+    return _ROW.format(**{"dtype": "", "case": ""} | row | figures, remark=remark).rstrip()
+
+
+def _remember(rows: list[Row]) -> None:
+    """These verdicts replace those of each op's first use on the card."""
+    causes: dict[tuple[str, str, int], str | None] = {}
+    for row in rows:
+        fused = row["backend"] not in backends.IN_PYTORCH and row["op"] in backends.OPS
+        if fused and row["device"].startswith("cuda") and row["outcome"] != "missing":
+            index = torch.device(row["device"]).index
+            card = torch.cuda.current_device() if index is None else index
+            key = row["op"].removeprefix("gumbel_"), row["backend"], card
+            causes[key] = causes.get(key) or row["cause"]
+    for key, cause in causes.items():
+        proofs.remember(*key, cause)
 
 
 def _targets(ops: list[str], devices: list[str]) -> Iterator[tuple[str, str, str]]:
@@ -70,21 +133,4 @@ def _owner(name: str) -> str:
 
 
 def _interpreted(backend: str) -> bool:
-    return backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
-
-
-def _cases(op: str, backend: str, device: str) -> Iterator[tuple[Case, torch.dtype]]:
-    for case in CASES[op] if op in CASES else plugins.find("checks")[op].load():
-        for dtype in () if backend in case.unlike else case.dtypes:
-            if dtype != torch.bfloat16 or not _interpreted(backend):  # it computes bf16 wrongly
-                yield case, dtype
-
-
-def _compare(case: Case, backend: str, device: str, dtype: torch.dtype) -> tuple[bool, str]:
-    try:
-        error = parity_error(*case.results(backend, device, dtype), dtype)
-    except ParityError as failure:
-        return False, f"FAILED: {failure}"
-    except Exception as crash:  # one backend's fault must not hide the state of the others
-        return False, f"FAILED: {type(crash).__name__}: {crash}"
-    return True, f"{error:.1e}"
+    return backend == "triton" and is_interpreted()

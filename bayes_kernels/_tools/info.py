@@ -1,5 +1,6 @@
 """The `info` and `build` commands."""
 
+import importlib.util
 import os
 import platform
 import re
@@ -8,6 +9,7 @@ from pathlib import Path
 import torch
 
 from bayes_kernels._runtime import backends, build, native
+from bayes_kernels._runtime.triton import why_no_card
 
 
 def _cpu_name() -> str:
@@ -21,6 +23,14 @@ def _instruction_set() -> str | None:
     return None if kernels.why_missing() else native.isa(build.load(kernels.LIBRARY))
 
 
+def _triton_version() -> str | None:
+    return (
+        importlib.import_module("triton").__version__
+        if importlib.util.find_spec("triton")
+        else None
+    )
+
+
 def machine(device: str) -> dict[str, object]:
     on_gpu = device.startswith("cuda")
     return {
@@ -29,6 +39,7 @@ def machine(device: str) -> dict[str, object]:
         "instruction set": None if on_gpu else _instruction_set(),
         "GPU": torch.cuda.get_device_name(device) if on_gpu else None,
         "torch": torch.__version__,
+        "Triton": _triton_version() if on_gpu else None,
         "Python": platform.python_version(),
     }
 
@@ -38,7 +49,7 @@ def _devices() -> list[str]:
 
 
 def _report_backends() -> int:
-    """Prints each backend's state, after building it. Returns how many should run but do not."""
+    """Builds, proves and prints each backend. Returns how many should run but do not."""
     failures = 0
     for op in backends.OPS:
         print(
@@ -50,8 +61,8 @@ def _report_backends() -> int:
         for name in backends.fused(op):
             kernels = backends.module(op, name)
             wanted = kernels.DEVICE in _devices()
-            reason = kernels.why_missing() if wanted else "torch finds no CUDA device."
-            failures += wanted and reason is not None
+            reason = backends.why_unavailable(op, name) if wanted else "torch finds no CUDA device."
+            failures += wanted and reason is not None and name != "cuda"  # Triton stands in for it
             print(f"  {name:<10} {f'missing: {reason}' if reason else 'available'}", flush=True)
     return failures
 
@@ -60,6 +71,8 @@ def info() -> int:
     facts = machine("cpu") | {"cache": build.cache_folder()}
     if torch.cuda.is_available():
         facts["GPU"] = torch.cuda.get_device_name()
+    else:
+        facts["GPU"] = f"none. {why_no_card()}"
     for variable in ("BAYES_KERNELS_BACKEND", "BAYES_KERNELS_ISA", "BAYES_KERNELS_CACHE"):
         facts[variable] = os.environ.get(variable) or "not set"
     for name, value in facts.items():

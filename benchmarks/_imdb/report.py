@@ -255,21 +255,28 @@ def _few_rows(results: Results) -> list[str]:
 def _active(results: Results) -> list[str]:
     if not (curves := results.get("active_learning")):
         return []
-    budgets = list(next(iter(curves.values())))
+    points = list(next(iter(curves.values())))
+    budgets = [x for x in points if x.isdigit()]
+    compared = points[len(budgets) - 1 :]  # the last budget, and that again after self-training
     rows = (
         [
             _name(key),
-            *(_percent(x[labels]["accuracy"]) for labels in budgets),
-            "" if key.endswith("random") else _percent(x[budgets[-1]]["gain"], "+"),
+            *(_percent(x[point]["accuracy"]) for point in points),
+            *("" if key.endswith("random") else _percent(x[at]["gain"], "+") for at in compared),
         ]
         for key, x in curves.items()
     )
-    header = ["Model and picker", *(f"{int(x):,} labels" for x in budgets), "Last, less random"]
+    header = [
+        "Model and picker",
+        *(f"{int(x):,} labels" if x.isdigit() else "Self-trained" for x in points),
+    ]
+    header += ["Last, less random", "Self-trained, less random"][: len(compared)]
     return [
         "## Active learning",
         _table(header, rows),
         "Test accuracy in %. Each round labels the rows of the pool that score highest, from "
-        "each predicted class in turn.",
+        "each predicted class in turn. Self-trained, the last round's n-grams also learn from the "
+        "surer half of the unlabelled rows, as they label them.",
     ]
 
 

@@ -31,6 +31,7 @@ _FEWEST_ROWS_SEEN = 4000  # a small set gets more epochs, or it would get only a
 _LONG_EPOCHS = 20
 _POOL = 16000
 _LABELLED_SHARES = (1 / 32, 1 / 16, 1 / 8)
+SELF_TRAINED = "self_trained"  # in a curve, after the numbers of labels
 _PICKERS = {
     "bayesian": ("random", "total", "layer_uncertainty"),
     "standard": ("random", "top_probability"),
@@ -123,23 +124,43 @@ def _learn_actively(run: Run) -> Scores:
                 ranking = _ranking(network, pool.select(rest), picker)
                 order = torch.cat([order[:labelled], rest[ranking]])
             network, curve[str(budget)] = _fit(run, pool.select(order[:budget]))
+        if run.recipe.ngrams:
+            curve[SELF_TRAINED] = _self_trained(run, network, pool.select(order), budgets[-1])
         log.info("%s, picking by %s: %s", run.title, picker, curve)
         curves[picker] = curve
     return Scores({}, curves)
 
 
 def _fit(run: Run, texts: Texts) -> tuple[Any, float]:
-    """The validation rows fit the mix with any n-grams, for every picker alike."""
-    network, held, test = run.untrained(texts), run.splits.validation, run.splits.test
+    network = run.untrained(texts)
     training.train(network, texts, _for_rows(run.recipe, len(texts)), run.seed, title=run.title)
+    return network, _accuracy(run, network, texts)
+
+
+def _accuracy(run: Run, network: Any, for_ngrams: Texts) -> float:
+    """Fits the network's n-grams anew. The validation rows fit the mix, for every picker alike."""
+    held, test = run.splits.validation, run.splits.test
     if run.recipe.ngrams:
-        path = ngrams.fit(texts, len(run.splits.corpus.classes))
+        path, network.ngrams = ngrams.fit(for_ngrams, len(run.splits.corpus.classes)), None
         own = networks.single_pass(network, held.ids)
         networks.with_ngrams(
             network, path, fit_mix(own, ngrams.logits(path, held.ids), held.labels)
         )
     logits = networks.score(network, test.ids)["pass_logits"]
-    return network, metrics.predict(logits, test.labels).accuracy()
+    return metrics.predict(logits, test.labels).accuracy()
+
+
+def _self_trained(run: Run, network: Any, pool: Texts, labelled: int) -> float:
+    """The n-grams also learn from the surer half of the unlabelled rows, as they label them.
+
+    Their naive Bayes weights need typical texts, which a picker leaves out.
+    """
+    sure = ngrams.logits(network.ngrams, pool.ids[labelled:]).log_softmax(1)
+    rows = sure.argsort(0, descending=True)[: len(sure) // (2 * sure.shape[1])]
+    texts = pool.select(torch.cat([torch.arange(labelled), labelled + rows.flatten()]))
+    guesses = torch.arange(sure.shape[1]).repeat(len(rows))
+    labels = torch.cat([pool.labels[:labelled], guesses])
+    return _accuracy(run, network, dataclasses.replace(texts, labels=labels))
 
 
 def _ranking(network: Any, texts: Texts, picker: str) -> Tensor:

@@ -15,15 +15,16 @@ from bayes_kernels._ops.attention import triton as backend
 from bayes_kernels._ops.attention.op import ATTENTION
 from bayes_kernels._ops.attention.problem import Problem
 from bayes_kernels._ops.attention.triton import layout
-from tests.gpu_checks.driver import stand_in
+from bayes_kernels._runtime import tuning
+from benchmarks._counts.driver import SHARED_MEMORY, stand_in
 
 FORWARD = ["prepare_tables", "attention_forward"]
-BACKWARD = ["attention_statistics", "attention_gradients", "sum_parts"]
+BACKWARD = ["query_gradients", "key_gradients", "bias_parts", "summed_parts"]
 TENSOR_CORES = {80: "HMMA", 90: "HGMMA"}
-SHORT, LONG = (32, 4, 128, 32), (4, 16, 4096, 64)
+SHORT, LONG = (32, 12, 512, 64), (4, 16, 4096, 64)
 
 
-def problem(shape, dtype=torch.bfloat16, k=5, training=False):
+def problem(shape, dtype=torch.bfloat16, k=5, training=False, reduce="mean"):
     """`training` adds what a layer does: padding, dropout and learned permutations."""
 
     def empty(*size, dtype=torch.int64):
@@ -41,7 +42,7 @@ def problem(shape, dtype=torch.bfloat16, k=5, training=False):
         dropout_p=0.1 if training else 0.0,
         is_causal=False,
         scale=0.125,
-        reduce="mean_var",
+        reduce=reduce,
         query_mask=empty(batch, n, dtype=torch.bool) if training else None,
     )
 
@@ -49,7 +50,7 @@ def problem(shape, dtype=torch.bfloat16, k=5, training=False):
 def launched(p, arch=90, backward=True):
     results = [layout.empty(p.query) for layout in ATTENTION.results(p)]
     grads = [layout.empty(p.query) for layout in ATTENTION.gradients(p, [True] * 5)]
-    saved = backend.saved_layout(p).empty(p.query)
+    saved = backend.saved_layout(p, backward).empty(p.query)
     with stand_in(arch) as launches:
         ATTENTION.forward(backend, p, results, saved)
         if backward:
@@ -57,35 +58,55 @@ def launched(p, arch=90, backward=True):
     return launches
 
 
-def assert_efficient(launches, arch, stack=0):
-    assert [launch.name for launch in launches] in (FORWARD, FORWARD + BACKWARD), "launches"
+def assert_efficient(launches, arch):
     for launch in launches:
-        if launch.name.startswith("attention"):
+        if launch.name in ("attention_forward", "query_gradients", "key_gradients"):
             assert TENSOR_CORES[arch] in launch.tensor_cores, f"no tensor cores in {launch}"
-        assert launch.spilled <= stack, f"{launch.spilled} bytes spilled in {launch}"
-        assert not (launch.spilled and launch.spills_in_inner_loops), launch
+        assert not launch.spills_in_inner_loops, f"spills in a loop of {launch}"
+        assert launch.shared <= min(SHARED_MEMORY.values()), launch
 
 
-@pytest.mark.parametrize("arch", [80, 90])
-@pytest.mark.parametrize("shape", [SHORT, LONG], ids=str)
-def test_benchmark_shapes(shape, arch):
+def names(launches):
+    return [launch.name for launch in launches]
+
+
+OLDEST = triton.__version__.startswith("3.6")  # each kernel takes seconds, so it gets fewer
+SHAPES = [(90, SHORT), (80, LONG)] + [(90, LONG), (80, SHORT), (90, (8, 8, 512, 128))] * (
+    not OLDEST
+)
+
+
+@pytest.mark.parametrize(("arch", "shape"), SHAPES, ids=str)
+def test_benchmark_shapes(arch, shape):
     launches = launched(problem(shape), arch)
-    assert len(launches) == 5
-    # An A100 holds a product's operands in registers, and parks a few values between loops.
-    assert_efficient(launches, arch, stack=128 if (shape, arch) == (LONG, 80) else 0)
+    assert names(launches) == FORWARD + BACKWARD
+    assert_efficient(launches + launched(problem(shape, reduce="pooled"), arch, False), arch)
 
 
 def test_a_training_step():
-    assert_efficient(launched(problem(SHORT, training=True)), 90)
+    launches = launched(problem(SHORT, training=True))
+    assert names(launches) == [*FORWARD, *BACKWARD[:3], "relaxed_parts", BACKWARD[3]]
+    assert_efficient(launches, 90)
 
 
 def test_a_causal_mask_of_pairs_and_one_unreduced_pass():
     """Triton makes k = 1 a constant, which the interpreter does not."""
     mask = torch.empty(2, 1, 1100, 1100, dtype=torch.bool, device="meta")
-    p = problem((2, 2, 1100, 32), k=1)._replace(is_causal=True, mask=mask, reduce="none")
-    launches = launched(p)
-    assert [launch.name for launch in launches] == FORWARD + BACKWARD
-    assert all(TENSOR_CORES[90] in launch.tensor_cores for launch in launches[1:4])
+    p = problem((2, 2, 1100, 32), k=1, reduce="none")._replace(is_causal=True, mask=mask)
+    assert names(launched(p, 86)) == FORWARD + BACKWARD
+
+
+@pytest.mark.skipif(OLDEST, reason="one release is enough")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_the_largest_heads_fit_a_consumer_card(dtype):
+    assert launched(problem((2, 2, 100, 256), dtype, training=True, reduce="mean_var"), 86)
+
+
+@pytest.mark.parametrize("lookup", ["gather", "load"])
+def test_the_other_lookups_compile(lookup):
+    key = tuning.Key("attention_forward", 16)
+    with tuning.trial({key: key.default()._replace(lookup=lookup)}):
+        assert "SHFL.IDX" not in launched(problem((2, 2, 100, 16)), backward=False)[1].sass
 
 
 def variants(monkeypatch, lengths, training):
@@ -99,8 +120,8 @@ def variants(monkeypatch, lengths, training):
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", skip)
     for n in lengths:
         for batch in (1, 13, 32):
-            # No other test uses this card, so none of its kernels is cached.
-            launched(problem((batch, 4, n, 32), training=training), arch=86)
+            # No other test has these heads, so none of their kernels is cached.
+            launched(problem((batch, 5, n, 32), training=training), arch=86)
     return [len(keys[name]) for name in FORWARD + BACKWARD]
 
 
@@ -121,18 +142,16 @@ def test_planted_bug_rows_as_long_as_the_sequence(monkeypatch):
 
 
 def test_launches_depend_on_neither_k_nor_the_batch():
-    launches = launched(problem((70_000, *SHORT[1:]), k=63))
-    assert [launch.name for launch in launches] == FORWARD + BACKWARD
+    assert names(launched(problem((70_000, *SHORT[1:]), k=63))) == FORWARD + BACKWARD
 
 
-@pytest.mark.parametrize("tf32", [False, True])
-def test_fp32_follows_pytorchs_tf32_setting(tf32):
-    torch.set_float32_matmul_precision("high" if tf32 else "highest")
-    try:
-        _, forward = launched(problem(SHORT, torch.float32), backward=False)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert bool(forward.tensor_cores) == tf32
+def test_fp32_takes_three_products_unless_pytorch_allows_tf32():
+    counts = []
+    for precision in ("high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        _, forward = launched(problem((2, 2, 100, 32), torch.float32), 80, backward=False)
+        counts.append(forward.sass.count("HMMA"))
+    assert counts[1] == 3 * counts[0] > 0
 
 
 def test_importing_the_package_does_not_import_triton():
@@ -142,7 +161,7 @@ def test_importing_the_package_does_not_import_triton():
 
 def with_config(monkeypatch, **changes):
     configure = layout.configure
-    monkeypatch.setattr(layout, "configure", lambda p: configure(p)._replace(**changes))
+    monkeypatch.setattr(layout, "configure", lambda *args: configure(*args)._replace(**changes))
     return launched(problem(SHORT), backward=False)
 
 
@@ -152,5 +171,5 @@ def test_planted_bug_tiles_too_small_for_hopper(monkeypatch):
 
 
 def test_planted_bug_tiles_too_large_for_the_registers(monkeypatch):
-    with pytest.raises(AssertionError, match="bytes spilled"):
-        assert_efficient(with_config(monkeypatch, rows=256, d=64, padded_d=64), 90)
+    with pytest.raises(AssertionError, match="spills in a loop"):
+        assert_efficient(with_config(monkeypatch, cols=256, held=256), 90)

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
-from tests.gpu_checks.driver import stand_in
+from benchmarks._counts.driver import stand_in
 
 
 @triton.jit

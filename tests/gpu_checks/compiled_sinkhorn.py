@@ -6,7 +6,8 @@ import triton
 
 from bayes_kernels._ops.sinkhorn.problem import Problem
 from bayes_kernels._ops.sinkhorn.triton import launch
-from tests.gpu_checks.driver import SHARED_MEMORY, stand_in
+from bayes_kernels._runtime import tuning
+from benchmarks._counts.driver import SHARED_MEMORY, stand_in
 
 N_ITERS = 20
 # Architecture, matrices, n, and whether it is the backward pass, which holds the forward one.
@@ -63,7 +64,6 @@ def test_a_temperature_in_memory_compiles(n):
     assert n > 64 or not launch.spills_in_inner_loops  # Triton 3.6 parks 16 bytes outside them
 
 
-def test_a_planted_shortage_of_registers_shows_as_spills(monkeypatch):
-    options = launch._options
-    monkeypatch.setattr(launch, "_options", lambda size: options(size) | {"maxnreg": 32})
-    assert launches(90, gumbel(40, 32), False)[0].spilled > 0
+def test_a_planted_shortage_of_registers_shows_as_spills():
+    with tuning.trial({tuning.Key("sinkhorn", 1024): tuning.Tiles(0, 2, registers=32)}):
+        assert launches(90, gumbel(40, 32), False)[0].spilled > 0

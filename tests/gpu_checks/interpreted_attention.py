@@ -12,10 +12,9 @@ import triton.language as tl
 from triton.runtime.errors import InterpreterError
 
 from bayes_kernels._ops.attention import triton as backend
-from bayes_kernels._ops.attention.triton import launch, layout, prepare, softmax, tiles
-from bayes_kernels._tools.bench.attention import _direct_share
+from bayes_kernels._ops.attention.triton import launch, prepare, softmax, tiles
 from tests.backends import Target
-from tests.gpu_checks.far_field import BF16, FP16, FarField, cancelling, small
+from tests.gpu_checks.far_field import BF16, FP16, Strays, Windows, cancelling, small
 from tests.kernels.attention.cases import check_masked_queries
 
 TRITON = Target("triton")
@@ -24,7 +23,7 @@ TRITON = Target("triton")
 @pytest.fixture(autouse=True)
 def strict(monkeypatch):
     """Uninitialised memory holds NaN, and a program sums several items, as at full size."""
-    monkeypatch.setattr(launch, "SUMMING_PROGRAMS", 4)
+    monkeypatch.setattr(launch, "SUMMING_WARPS", 4)
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
@@ -57,7 +56,7 @@ def test_no_saved_entry_is_left_uninitialised(monkeypatch):
     """Deterministic mode fills new memory with this value."""
     tables, forward = [], backend.forward
     monkeypatch.setattr(backend, "forward", lambda *args: tables.append(args[-1]) or forward(*args))
-    small(n=5, k=1, mask="holes", block=8).run(TRITON)
+    small(n=70, k=1, mask="holes", block=8, dropout=0.1, queries=0.02).run(TRITON)
     assert (tables[0] != torch.iinfo(torch.int32).max).all()
 
 
@@ -83,8 +82,8 @@ def test_any_strides_and_offsets_past_2_to_the_31():
 
 
 def with_bad_indices():
-    case = small(n=50, k=1, block=16)
-    case.positions[0, 0, :6] = torch.tensor([-1, -(2**40), 50, 2**32 + 3, 2**31 - 1, 7])
+    case = small(n=70, k=1, block=16)
+    case.positions[0, 0, :6] = torch.tensor([-1, -(2**40), 70, 2**32 + 3, 2**31 - 1, 7])
     case.positions[0, 0, 30:] = 7
     case.ranks = case.positions[0].flip(1)
     return case
@@ -106,21 +105,16 @@ def test_planted_bug_trusting_positions(monkeypatch):
         with_bad_indices().run(TRITON)
 
 
-class TestFarField(FarField):
+class TestWindows(Windows):
+    target = TRITON
+
+
+class TestStrays(Strays):
     target = TRITON
 
     def test_bad_indices_stay_in_bounds_where_nothing_checks_them(self, direct, monkeypatch):
         monkeypatch.setattr(backend, "check_index_values", lambda *args: None)
         assert with_bad_indices().run(TRITON)["out"].isfinite().all()
-
-    def test_the_benchmark_reports_the_share_of_direct_rows(self, monkeypatch):
-        case = cancelling(per_sample=False)
-        tensors = (case.query, case.key, case.value, case.positions, case.bias)
-        assert _direct_share("triton", *tensors) == 1
-        monkeypatch.setattr(layout, "SHARE_FROM", 0)
-        monkeypatch.setattr(layout, "GATHER_COST", 0)
-        # The first tile holds 16 of the 75 queries, and is direct in one pass of two.
-        assert _direct_share("triton", *tensors) == pytest.approx(16 / 150)
 
     def test_planted_bug_ignoring_cancellation(self, direct, monkeypatch):
         monkeypatch.setattr(softmax, "MIN_REMAINING", tl.constexpr(-math.inf))

@@ -125,7 +125,7 @@ def test_potentials_that_drift_for_many_iterations():
     parity.test_potentials_that_drift_for_many_iterations(TRITON, (1, 21, 21))
 
 
-def test_hard_samples_without_the_cuda_kernel():
+def test_hard_samples():
     check_gumbel(TRITON, torch.randn(3, 7, 7), hard=True)
 
 

@@ -11,7 +11,8 @@ import torch
 
 from bayes_kernels import linear_assignment
 from bayes_kernels._ops.assignment import cuda as solver
-from bayes_kernels._ops.sinkhorn import cuda_sampler, reference
+from bayes_kernels._ops.sinkhorn import cuda as cuda_sampler
+from bayes_kernels._ops.sinkhorn import reference
 from bayes_kernels._ops.sinkhorn.problem import Problem
 from bayes_kernels._runtime import build, cuda
 from tests.backends import Target

@@ -1,14 +1,17 @@
 """What only a GPU can show: waits, graphs, streams and devices. Parity is in tests/kernels/."""
 
 import contextlib
+import warnings
 
 import pytest
 import torch
 
 from bayes_kernels import gumbel_sinkhorn, linear_assignment, permuted_attention, sinkhorn
 from bayes_kernels.__main__ import main
-from bayes_kernels._runtime import backends, cuda
-from bayes_kernels._tools.bench.gpu import graphed
+from bayes_kernels._runtime import cards, cuda, tuning
+from bayes_kernels._tools import tune
+from bayes_kernels._tools.bench.graphs import graphed
+from bayes_kernels._tools.parity.case import case
 from bayesian_transformer import BayesianExpectationTransformerLayer
 from tests.backends import Target
 from tests.kernels.assignment.test_parity import COSTS
@@ -135,31 +138,37 @@ def test_a_device_other_than_the_current_one():
 
 
 @gpu
-def test_without_nvcc_there_is_one_warning_and_the_same_results(monkeypatch):
-    def results():
-        torch.manual_seed(0)
-        scores = torch.randn(3, 40, 40, device="cuda")
-        return gumbel_sinkhorn(scores, n_samples=2, hard=True), linear_assignment(scores.round())
-
-    assert cuda.why_missing("sinkhorn") is None
-    wanted = results()
+def test_without_nvcc_nothing_warns_or_waits(monkeypatch):
     monkeypatch.setattr(cuda, "_load", lambda op: "nvcc was not found.")
-    monkeypatch.setattr(backends, "_warned", set())
-    with pytest.warns(RuntimeWarning, match="solved on the CPU") as caught:
-        torch.testing.assert_close(results(), wanted, atol=0, rtol=0)
-    assert sum("nvcc" in str(warning.message) for warning in caught) == 1
+    monkeypatch.setattr(cuda, "is_built", lambda op: False)
+    scores = torch.randn(1, 1100, 1100, device="cuda")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        gumbel_sinkhorn(scores, hard=True)  # compiles
+        with no_waiting():
+            assert gumbel_sinkhorn(scores, hard=True).shape == (1, *scores.shape)
 
 
 @gpu
+def test_tuning_stores_winners_that_later_calls_use(monkeypatch, tmp_path):
+    monkeypatch.setattr(cards, "path", lambda index: tmp_path / "card.json")
+    job = case("matchings", (torch.float32,), tune._matchings, 8, 40)
+    monkeypatch.setattr(tune, "_jobs", lambda *_: [job])
+    assert main(["tune"]) == 0 and tuning.stored(tuning.Key("assignment", 64), 0)
+    tuning.stored.cache_clear()
+
+
+@gpu
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
 @pytest.mark.parametrize("kind", ["gaussian", "tied"])
 @pytest.mark.parametrize(
     "shape", [(70_000, 4, 4), (208, 300, 300), (5, 1024, 1024), (2, 1600, 1600)]
 )
-def test_large_batches_and_matrices_match_the_cpu_kernel(kind, shape):
+def test_large_batches_and_matrices_reach_the_cpu_kernels_cost(backend, kind, shape):
     cost = COSTS[kind](shape).float()
-    assert torch.equal(
-        linear_assignment(cost.cuda(), backend="cuda").cpu(), linear_assignment(cost)
-    )
+    found = linear_assignment(cost.cuda(), backend=backend).cpu(), linear_assignment(cost)
+    assert (found[0].sort().values == torch.arange(shape[2])).all()
+    torch.testing.assert_close(*(cost.double().gather(2, x[..., None]).sum(1) for x in found))
 
 
 @gpu

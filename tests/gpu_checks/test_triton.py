@@ -18,9 +18,10 @@ HERE = Path(__file__).parent
 FILES = sorted(path.name for kind in ("interpreted", "compiled") for path in HERE.glob(f"{kind}_*"))
 # A few cases that reach the kernels' branches.
 QUICK = (
-    "(short_sequences and (holes or float_pairs)) or (strays_are and dropout) or only_a_tile "
-    "or (half_precision and bfloat16) or sizes_ignore or hard_samples "
-    "or (equal_the_reference and learned-training)"
+    "(short_sequences and holes) or (strays_are and dropout) or (local_orders and float_keys) "
+    "or (half_precision and bfloat16) or sizes_ignore or hard_samples or test_pooled_moments "
+    "or (equal_the_reference and learned-training) or test_pooled_linear or test_jittered_orders "
+    "or test_orders_in_blocks"
 )
 
 

@@ -11,11 +11,11 @@ from tests.transformer.test_layer import lengths_mask, make_layer
 
 
 def samples():
-    """Good arguments for each op, with every optional tensor."""
+    """Good arguments for each op, with every optional tensor that the CPU's kernel takes."""
     key, mask, x = torch.tensor([1, 2]), torch.rand(2, 6) < 0.7, torch.randn(2, 6, 4)
     heads, order, weight = torch.randn(2, 3, 6, 4), torch.randperm(6)[None], torch.randn(5, 4)
     vector, scores = torch.randn(5), torch.randn(2, 3, 3)
-    state = torch.rand(86)
+    state = torch.rand(87)
     batch = (state, x, mask, torch.rand(2), torch.rand(2, 6))
     return {
         "permuted_attention": (
@@ -25,8 +25,8 @@ def samples():
         "sinkhorn": (scores, key, key, torch.tensor(0.5), 2, 1.0, 3, 1.0, False),
         "linear_assignment": (scores, False, True),
         "fused_linear": (
-            *(x, weight, vector, torch.randn(2, 6, 5), vector, vector, mask, key),
-            *(0.1, False, 0.1, 1e-5),
+            *(x, weight, vector, torch.randn(2, 6, 5), vector, vector, None, None, mask, key),
+            *(0.1, False, 0.1, 1e-5, False, None),
         ),
         "pooled_linear": (x, weight, vector, mask),
         "pooled_passes": (
@@ -39,7 +39,7 @@ def samples():
             mask,
             1e-5,
         ),
-        "pass_summary": (x[..., :3].abs(), x[..., :3], x, mask),
+        "pass_summary": (x[..., :3].abs(), x[..., :3], x, mask, None),
         "batch_moments": batch,
         "distance_scores": batch,
         "merged_moments": (state, torch.rand(54), 4),
@@ -47,7 +47,9 @@ def samples():
     }
 
 
-each_op = pytest.mark.parametrize("name", sorted(backends.OPS.keys() - {"gumbel_sinkhorn"}))
+each_op = pytest.mark.parametrize(
+    "name", sorted(backends.OPS.keys() - {"gumbel_sinkhorn", "learned_orders"})
+)
 
 
 def spoiled(arguments, count):
@@ -56,7 +58,8 @@ def spoiled(arguments, count):
         lambda x: x.to(torch.int32 if x.is_floating_point() else torch.complex64),
         lambda x: x.new_zeros(*x.shape[:-1], 8) if x.dim() > 1 else x.new_zeros(7, 1),
     )
-    for at, change in itertools.product(range(count), changes):
+    places = [at for at, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
+    for at, change in itertools.product(places[:count], changes):
         yield at, [*arguments[:at], change(arguments[at]), *arguments[at + 1 :]]
 
 

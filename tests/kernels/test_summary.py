@@ -47,5 +47,9 @@ def test_values_and_gradients(target, sizes, used):
 @pytest.mark.slow
 def test_opcheck():
     opcheck(
-        "pass_summary", "cpu", *(torch.rand(2, 3, 4, requires_grad=True) for _ in range(3)), None
+        "pass_summary",
+        "cpu",
+        *(torch.rand(2, 3, 4, requires_grad=True) for _ in range(3)),
+        None,
+        None,
     )

@@ -50,7 +50,7 @@ def check_layer(target, case, n, dtype=torch.float32):
         layer = BayesianEncoderLayer(16, 2, 24, batch_first=True, **settings, **options)
     else:
         layer = BayesianExpectationTransformerLayer({"d_model": 16, "n_heads": 2} | settings)
-    if target.device != "cpu" or dtype != torch.float32:
+    if target.backend == "cpu" and dtype != torch.float32:
         layer.dropout.p = 0.0  # PyTorch draws it there, with other masks than the reference's
     set_random_bias(layer.self_attn.averaging)
     used(layer).train(training).to(target.device, dtype)

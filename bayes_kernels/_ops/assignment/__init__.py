@@ -1,3 +1,3 @@
 """`linear_assignment`: exact minimum-cost matchings, in batches."""
 
-BACKENDS = ("cpu", "cuda")
+BACKENDS = ("cpu", "triton", "cuda")

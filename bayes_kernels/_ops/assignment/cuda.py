@@ -14,6 +14,10 @@ def why_missing() -> str | None:
     return cuda.why_missing("assignment")
 
 
+def is_built() -> bool:
+    return cuda.is_built("assignment")
+
+
 def solve(cost: Tensor, maximize: bool, out: Tensor) -> None:
     """Fills in (M, r) columns for (M, r, c) costs."""
     # Threads read a row side by side, many times over.

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from bayes_kernels._ops.assignment import BACKENDS
 from bayes_kernels._ops.assignment.checks import check_cost, check_solved
+from bayes_kernels._ops.assignment.triton import LARGE
 from bayes_kernels._runtime.checks import check_devices
 from bayes_kernels._runtime.op import Layout, Op, Tensors
 
@@ -32,16 +33,19 @@ class Assignment(Op[Problem]):
     name = "linear_assignment"
     problem = Problem
     arguments = "Tensor cost, bool maximize, bool check"
-    waiting_backends = ("reference", "cuda")
+    waiting_backends = ("reference", "triton", "cuda")  # with `check`
 
     def checked(self, p: Problem) -> Problem:
         check_devices(p)
         check_cost(p.cost)
         return p
 
+    def preferred(self, p: Problem) -> str | None:
+        return "cuda" if p.cost.dim() > 1 and max(p.cost.shape[-2:]) > LARGE else None
+
     def in_pytorch(self, p: Problem, chosen: str, named: str | None) -> Tensors:
         if p.cost.is_cuda and named is None:
-            # Without the CUDA kernel. The reference would wait at every step of every path.
+            # Without a kernel for the GPU. The reference would wait at every step of every path.
             return (self.run(p._replace(cost=p.cost.cpu()), None)[0].to(p.cost.device),)
         return self.launch(p, "reference")
 

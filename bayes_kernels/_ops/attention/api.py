@@ -1,6 +1,6 @@
 """The public function."""
 
-from typing import Literal, overload
+from typing import Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from bayes_kernels._ops.attention import reference
 from bayes_kernels._ops.attention.checks import check_options
 from bayes_kernels._ops.attention.op import ATTENTION
-from bayes_kernels._ops.attention.problem import Problem
+from bayes_kernels._ops.attention.problem import Problem, split_sums
 from bayes_kernels._runtime.checks import check_dense
 from bayes_kernels._runtime.philox import draw_key
 
@@ -72,6 +72,19 @@ def permuted_attention(
             from them, and the query may hold anything. On the CPU those rows cost no work.
         backend: None for the fastest that fits, or the name of one, which never falls back.
     """
+    problem = _problem(
+        query, key, value, positions, bias, attn_mask, dropout_p, is_causal, scale, reduce,
+        relaxed, ranks, query_mask,
+    )  # fmt: skip
+    out, var = ATTENTION(problem, backend)
+    return (out, var) if reduce == "mean_var" else out
+
+
+def _problem(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, bias: Tensor,
+    attn_mask: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None, reduce: str,
+    relaxed: Tensor | None, ranks: Tensor | None, query_mask: Tensor | None,
+) -> Problem:  # fmt: skip
     check_dense(
         {"query": query, "key": key, "value": value, "positions": positions, "bias": bias},
         {"attn_mask": attn_mask, "relaxed": relaxed, "ranks": ranks, "query_mask": query_mask},
@@ -95,9 +108,39 @@ def permuted_attention(
         reduce,
     )
     if relaxed is not None and not torch.is_grad_enabled():
-        problem = ATTENTION.checked(problem)._replace(relaxed=None, ranks=None)
-    out, var = ATTENTION(problem, backend)
-    return (out, var) if reduce == "mean_var" else out
+        return ATTENTION.checked(problem)._replace(relaxed=None, ranks=None)
+    return problem
+
+
+class PassMoments(NamedTuple):
+    """The passes' moments, as `pass_summary` takes them, with the heads side by side.
+
+    With `by_token`, a row of the other two is the sum over several tokens.
+    """
+
+    mean: Tensor  # (B, n or fewer, H * d)
+    variance: Tensor
+    by_token: Tensor | None = None  # (B, n, H): the variance's sums over each head's channels
+
+
+def attention_moments(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, bias: Tensor,
+    attn_mask: Tensor | None, dropout_p: float, is_causal: bool, *, relaxed: Tensor | None,
+    ranks: Tensor | None, query_mask: Tensor | None, backend: str | None = None,
+) -> tuple[Tensor, PassMoments]:  # fmt: skip
+    """The mean, (B, n, H * d), and the moments: pooled, where a kernel can spare writing them."""
+    p = _problem(
+        query, key, value, positions, bias, attn_mask, dropout_p, is_causal, None, "mean_var",
+        relaxed, ranks, query_mask,
+    )  # fmt: skip
+    recorded = torch.is_grad_enabled() or torch.compiler.is_exporting()
+    if recorded or ATTENTION.choose(p, backend, p.query.dtype) != "triton":
+        mean, variance = (x.transpose(1, 2).flatten(2) for x in ATTENTION(p, backend))
+        return mean, PassMoments(mean, variance)
+    out, sums = ATTENTION.launch(p._replace(reduce="pooled"), "triton")
+    means, variances, by_token = split_sums(p, sums)
+    moments = PassMoments(means.flatten(2), variances.flatten(2), by_token)
+    return out.transpose(1, 2).flatten(2), moments
 
 
 @torch.no_grad()

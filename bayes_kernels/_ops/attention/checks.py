@@ -25,14 +25,13 @@ def checked(p: Problem) -> Problem:
     _check_mask(p.mask, p.query)
     _check_query_mask(p.query_mask, p.query)
     _check_relaxed(p.relaxed, p.ranks, p.query, p.positions)
-    check_options(p.dropout_p, p.scale, p.reduce)
+    check_options(p.dropout_p, p.scale, "mean" if p.reduce == "pooled" else p.reduce)
     check_key("dropout_key", p.dropout_key, p.dropout_p > 0)
     batch, _, n, _ = p.query.shape
     ranks = None if p.relaxed is None else p.ranks
     if p.relaxed is not None and ranks is None:
         ranks = torch.arange(n, device=p.query.device).expand(batch, n)
     return p._replace(
-        bias=p.bias.to(torch.float64 if p.query.dtype == torch.float64 else torch.float32),
         positions=(p.positions if p.positions.dim() == 3 else p.positions.unsqueeze(1)).long(),
         ranks=None if ranks is None else ranks.long(),
         mask=None if p.mask is None else p.mask[(None,) * (4 - p.mask.dim())],

@@ -22,12 +22,14 @@ def why_missing() -> str | None:
     return build.why_missing(LIBRARY)
 
 
-def saved_layout(p: Problem) -> Layout:
+def saved_layout(p: Problem, for_backward: bool) -> Layout:
     return NOTHING  # the backward pass recomputes all that it needs
 
 
 def forward(p: Problem, out: Tensor, var: Tensor | None, saved: Tensor) -> float:
     """Returns the share of (pass, query) rows that took the direct formula."""
+    if p.reduce == "pooled":
+        raise ValueError("backend 'cpu' of permuted_attention does not support reduce='pooled'")
     direct_rows = _call("forward", p, _with_pass_axis(out), var)
     return direct_rows / (len(p.positions) * p.query.shape[:3].numel())
 
@@ -35,7 +37,11 @@ def forward(p: Problem, out: Tensor, var: Tensor | None, saved: Tensor) -> float
 def backward(
     p: Problem, saved: Tensor, grad_out: Tensor, grad_var: Tensor | None, grads: Gradients
 ) -> None:
-    _call("backward", p, _with_pass_axis(grad_out), grad_var, *grads)
+    wide = [grad.float() for grad in grads[3:]]
+    _call("backward", p, _with_pass_axis(grad_out), grad_var, *grads[:3], *wide)
+    for grad, found in zip(grads[3:], wide, strict=True):
+        if found is not grad:
+            grad.copy_(found)
 
 
 def _with_pass_axis(x: Tensor) -> Tensor:
@@ -43,7 +49,7 @@ def _with_pass_axis(x: Tensor) -> Tensor:
 
 
 def _call(entry: str, p: Problem, *tensors: Tensor | None) -> Any:
-    module = build.load(LIBRARY)
+    module, p = build.load(LIBRARY), p._replace(bias=p.bias.float())
     try:
         problem = _native_problem(module, p)
     except IndexError:  # the native check is fast; this one says what is wrong

@@ -2,13 +2,14 @@
 
 A fused backend's module defines, besides what `backends` asks for:
 
-- `saved_layout(problem)`: of the tensor that forward hands to backward;
+- `saved_layout(problem, for_backward)`: of the tensor that forward hands to backward;
 - `forward(problem, out, var, saved)`, which fills them in. `var` is None unless it is asked for;
 - `backward(problem, saved, grad_out, grad_var, grads)`, which fills in `grads`.
 
 Neither is called on empty inputs. Both write zeros outside `query_mask`, and read nothing there.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._ops.attention import BACKENDS, checks, reference
-from bayes_kernels._ops.attention.problem import MAX_FUSED_HEAD_SIZE, Gradients, Problem
+from bayes_kernels._ops.attention.problem import MAX_FUSED_HEAD_SIZE, Gradients, Problem, sum_shapes
 from bayes_kernels._runtime.op import NOTHING, Layout, Op, Optionals, Tensors
 
 
@@ -47,22 +48,31 @@ class Attention(Op[Problem]):
     def results(self, p: Problem) -> Sequence[Layout]:
         passes = p.positions.shape[:1] if p.reduce == "none" else ()
         var = _like_heads(p.query, torch.float32) if p.reduce == "mean_var" else NOTHING
+        if p.reduce == "pooled":
+            var = Layout((sum(map(math.prod, sum_shapes(p))),), torch.float32)
         return _like_heads(p.query, p.query.dtype, *passes), var
+
+    def saved(self, kernels: Any, p: Problem, for_backward: bool) -> Layout:
+        return kernels.saved_layout(p, for_backward)
 
     def forward(self, kernels: Any, p: Problem, results: Tensors, saved: Tensor) -> None:
         out, var = results
         if out.numel():
-            kernels.forward(p, out, var if p.reduce == "mean_var" else None, saved)
+            kernels.forward(p, out, var if var.numel() else None, saved)
 
     def gradients(self, p: Problem, wanted: Sequence[bool]) -> Sequence[Layout]:
         tokens = (_like_heads(x, x.dtype) for x in (p.query, p.key, p.value))
-        relaxed = p.relaxed.shape if p.relaxed is not None and wanted[4] else (0,)
-        return *tokens, Layout(p.bias.shape, torch.float32), Layout(relaxed, torch.float32)
+        relaxed = NOTHING
+        if p.relaxed is not None and wanted[4]:
+            relaxed = Layout(p.relaxed.shape, p.relaxed.dtype)
+        return *tokens, Layout(p.bias.shape, p.bias.dtype), relaxed
 
     def backward(
         self, kernels: Any, p: Problem, saved: Tensor, upstream: Optionals, grads: Tensors
     ) -> None:
         grad_out, grad_var = upstream
+        if p.reduce == "pooled":
+            raise ValueError("reduce is 'pooled', which has no gradient; expected 'mean_var'")
         if not p.query.numel():
             for grad in grads:
                 grad.zero_()

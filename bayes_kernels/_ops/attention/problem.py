@@ -1,5 +1,6 @@
 """The arguments of one call, and its gradients."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 MAX_FUSED_HEAD_SIZE = 256
 # In the gradient of `relaxed`, the bias and the log of a key's bias-free weight are capped at this.
 RELAXED_LOG_CAP = 8.0
+POOLED_TOKENS = 16  # in a row of the pooled sums: those that one warp holds
 
 
 class Problem(NamedTuple):
@@ -15,7 +17,7 @@ class Problem(NamedTuple):
     query: Tensor  # (B, H, n, d), as are key and value
     key: Tensor
     value: Tensor
-    bias: Tensor  # (H, 2R+1), in at least fp32
+    bias: Tensor  # (H, 2R+1), of any floating dtype
     relaxed: Tensor | None  # (k, N, N), absent when gradients are off
     positions: Tensor  # (k, B or 1, n) int64. The values are not yet checked
     ranks: Tensor | None  # (B, n) int64, present exactly when relaxed is. Likewise unchecked
@@ -25,14 +27,31 @@ class Problem(NamedTuple):
     dropout_p: float
     is_causal: bool
     scale: float
-    reduce: str
+    reduce: str  # a public one, or "pooled": see `split_sums`
 
 
 class Gradients(NamedTuple):
-    """Uninitialised. `bias` and `relaxed` are contiguous fp32; `relaxed` is empty if unwanted."""
+    """Uninitialised. `bias` and `relaxed` are contiguous; `relaxed` is empty if unwanted."""
 
     query: Tensor
     key: Tensor
     value: Tensor
     bias: Tensor
     relaxed: Tensor
+
+
+def sum_shapes(p: Problem) -> list[tuple[int, ...]]:
+    batch, heads, n, d = p.query.shape
+    by_tile = batch, (n + POOLED_TOKENS - 1) // POOLED_TOKENS, heads, d
+    return [by_tile, by_tile, (batch, n, heads)]
+
+
+def split_sums(p: Problem, flat: Tensor) -> list[Tensor]:
+    """What "pooled" gives in place of the variance. It has no gradient.
+
+    These are the mean's and the variance's sums over each run of tokens, and then the variance's
+    over each head's channels.
+    """
+    shapes = sum_shapes(p)
+    parts = flat.split([math.prod(list(shape)) for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

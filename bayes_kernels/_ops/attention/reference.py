@@ -17,6 +17,7 @@ _MOST_SCORES = 2**21  # in one piece
 
 def run(p: Problem) -> tuple[Tensor, Tensor]:
     """The output, and the variance (empty unless it is asked for)."""
+    p = _with_wide_bias(p)
     with _full_precision(p):
         value = p.value.to(p.bias.dtype)
         passes = _by_pieces(p, lambda weights, used: [x @ value.where(used, 0) for x in weights])
@@ -28,9 +29,15 @@ def run(p: Problem) -> tuple[Tensor, Tensor]:
 
 
 def mean_weights(p: Problem) -> Tensor:
+    p = _with_wide_bias(p)
     with _full_precision(p):
         total = _by_pieces(p, lambda weights, _: [functools.reduce(torch.add, weights)])
     return (total[0] / len(p.positions)).to(p.query.dtype)
+
+
+def _with_wide_bias(p: Problem) -> Problem:
+    """Its dtype is then the one to compute in."""
+    return p._replace(bias=p.bias.to(torch.promote_types(p.query.dtype, torch.float32)))
 
 
 def _full_precision(p: Problem) -> contextlib.AbstractContextManager[object]:
@@ -112,11 +119,9 @@ def _band_change(relaxed: Tensor, ranks: Tensor, bias: Tensor, offsets: Tensor) 
 
 
 def _dropout_factors(p: Problem, key: Tensor, rows: slice) -> Tensor:
-    """Weight (b, h, i, j) takes half-word j % 8, low half first, of counter (i, j // 8, h, b)."""
-    batch, heads, n, _ = p.query.shape
-    b, h, i, group = (
-        torch.arange(size, device=key.device) for size in (batch, heads, n, (n + 7) // 8)
-    )
-    words = philox(key, i[rows, None], group, h[:, None, None], b[:, None, None, None])
-    bits = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(-3)[..., :n]
+    """A weight's 16 bits lead the signed product of two odd words: its query's, and its key's."""
+    b, h, token = (torch.arange(size, device=key.device) for size in p.query.shape[:3])
+    words = philox(key, token, key.new_zeros(()), h[:, None], b[:, None, None]) | 1
+    signed = words[..., rows, None, 0] - 2**31  # so that no product overflows; it flips the top bit
+    bits = signed * words[..., None, :, 1] >> 16 & 0xFFFF
     return (bits >= dropout_threshold(p.dropout_p)).to(p.bias.dtype) * dropout_scale(p.dropout_p)

@@ -1,4 +1,4 @@
 """`fused_linear`: a linear map with the elementwise work that surrounds it in a layer."""
 
-BACKENDS = ("cpu",)
+BACKENDS = ("cpu", "triton")
 IN_PYTORCH = ("pytorch", "reference")

@@ -13,14 +13,21 @@ from bayes_kernels._runtime.checks import (
     check_devices,
     check_dtype,
     check_key,
+    check_tensor,
 )
 
 
 def checked(p: Problem, mixed: bool) -> Problem:
+    mixed |= p.dtype is not None
     check_linear(p, mixed)
     rows, out = p.input.shape[:-1], p.weight.shape[0]
     for name, shape in (("residual", (*rows, out)), ("norm_weight", (out,)), ("norm_bias", (out,))):
         _check_like_input(p, name, shape, mixed)
+    for name in ("input_norm_weight", "input_norm_bias"):
+        _check_like_input(p, name, (p.weight.shape[1],), mixed)
+    if p.dtype is not None:
+        check_tensor("bias", p.bias, (p.weight.dtype,), (out,))
+        check_tensor("residual", p.residual, (p.dtype,), (*rows, out))
     check_options(p)
     check_key("dropout_key", p.dropout_key, p.input_dropout_p > 0 or p.dropout_p > 0)
     return p
@@ -55,8 +62,12 @@ def check_options(p: Problem) -> None:
             raise TypeError(f"{name} is {value!r}; expected a number")
         if not 0 <= float(value) <= highest:
             raise ValueError(f"{name} is {value}; expected a number from 0 to {highest}")
-    # The backward pass reads the ReLU's slope off the result.
-    if p.relu and (p.residual is not None or p.norm_weight is not None):
-        raise ValueError("relu is True; expected False with a residual or a norm_weight")
-    if p.norm_bias is not None and p.norm_weight is None:
-        raise ValueError("norm_weight is None; expected a tensor, since there is a norm_bias")
+    if p.relu and p.gelu:
+        raise ValueError("gelu is True; expected False, since relu is True")
+    # The backward pass keeps one tensor: for the activation's slope, or for the norm.
+    if (p.relu or p.gelu) and (p.residual is not None or p.norm_weight is not None):
+        name = "relu" if p.relu else "gelu"
+        raise ValueError(f"{name} is True; expected False with a residual or a norm_weight")
+    for name in ("norm", "input_norm"):
+        if getattr(p, f"{name}_bias") is not None and getattr(p, f"{name}_weight") is None:
+            raise ValueError(f"{name}_weight is None; expected a tensor, since {name}_bias is one")

@@ -21,10 +21,12 @@ def forward(p: Problem, out: Tensor, sums: Tensor | None) -> None:
 
 
 def backward(p: Problem, saved: Tensor, grad_out: Tensor, grads: list[Tensor | None]) -> None:
-    _call("backward", p, saved.contiguous(), grad_out.contiguous(), *grads)
+    _call("backward", p, saved.contiguous(), grad_out.contiguous(), *grads[:6])
 
 
 def _call(entry: str, p: Problem, *tensors: Tensor | None) -> None:
+    if p.gelu or p.input_norm_weight is not None or p.dtype is not None:
+        raise ValueError("the CPU's kernel has no GELU, input norm or dtype; call fused_linear")
     given = (p.input, p.weight, p.bias, p.residual, p.norm_weight, p.norm_bias, p.mask)
     arrays = native.contiguous(*given)
     problem = (

@@ -1,4 +1,4 @@
-"""What `fused_linear` and `pooled_linear` share: when their fp32 kernels are the ones to run."""
+"""What `fused_linear` and `pooled_linear` share: which backend runs, and in which dtype."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ class DenseOp(Op[P]):
         return None if all(map(_is_ordinary, p[1:3])) else "a tensor subclass"
 
     def suits_kernels(self, p: P) -> bool:
-        return not is_narrow(p[0])
+        return not (p[0].is_cpu and is_narrow(p[0]))
 
     def backward(
         self, kernels: Any, p: P, saved: Tensor, upstream: Optionals, grads: Tensors
@@ -30,14 +30,27 @@ class DenseOp(Op[P]):
         kernels.backward(p, saved, upstream[0], [grad if grad.numel() else None for grad in grads])
 
     def run(self, p: P, backend: str | None) -> Tensors:
-        """16 bits are faster in PyTorch, so only a kernel that was named takes them, in fp32."""
-        if not is_narrow(p[0]):
-            return super().run(p, backend)
-        chosen, p = self.choose(p, backend, torch.float32), self.checked(p, _is_autocast(p[0]))
+        narrow, mixed = is_narrow(p[0]), _is_autocast(p[0])
+        chosen = self.choose(p, backend, torch.float32 if narrow else p[0].dtype)
+        if narrow or chosen in backends.IN_PYTORCH:
+            p = self.checked(p, narrow and mixed)
         if chosen in backends.IN_PYTORCH:
             return self.in_pytorch(p, chosen, backend)
-        (out,) = self.launch(self.problem(*map(_widened, p)), chosen)
-        return (out if _is_autocast(p[0]) else out.to(p[0].dtype),)
+        if chosen != "cpu":
+            dtype = torch.get_autocast_dtype(p[0].device.type) if narrow and mixed else None
+            return self.launch(p if dtype is None else self.autocast(p, dtype), chosen)
+        if not narrow:
+            return (self.on_cpu(p),)
+        # 16 bits are faster in PyTorch, so the CPU's kernel takes them only by name, in fp32.
+        out = self.on_cpu(self.problem(*map(_widened, p)))
+        return (out if mixed else out.to(p[0].dtype),)
+
+    def autocast(self, p: P, dtype: torch.dtype) -> P:
+        """The problem whose product is in this dtype."""
+        return self.problem(*(None if x is None else x.to(dtype) for x in p[:3]), *p[3:])
+
+    def on_cpu(self, p: P) -> Tensor:
+        return self.launch(p, "cpu")[0]
 
 
 def _is_autocast(x: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -14,9 +15,15 @@ class Problem(NamedTuple):
     residual: Tensor | None  # (..., out)
     norm_weight: Tensor | None
     norm_bias: Tensor | None
+    input_norm_weight: Tensor | None  # (in,), as is its bias
+    input_norm_bias: Tensor | None
     mask: Tensor | None  # (...) boolean
     dropout_key: Tensor | None  # (2,) int64, present exactly when there is dropout
     input_dropout_p: float
     relu: bool
     dropout_p: float
     eps: float
+    gelu: bool
+    # Of the result and the residual, for a kernel under autocast. The weight and the bias then have
+    # the product's dtype, and the other tensors any.
+    dtype: torch.dtype | None

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bayes_kernels._ops.linear.problem import Problem
+from bayes_kernels._ops.linear.reference import normalised
 from bayes_kernels._ops.linear.tokens import map_tokens
 
 
@@ -18,10 +19,10 @@ def run(p: Problem) -> Tensor:
 
 
 def _rows(p: Problem, x: Tensor, residual: Tensor | None) -> Tensor:
-    x = functional.linear(_dropout(x, p.input_dropout_p), p.weight, p.bias)
+    x = functional.linear(_dropout(normalised(p, x), p.input_dropout_p), p.weight, p.bias)
     if p.relu:  # in place saves a layer's largest allocation
         x = x.relu() if torch.is_grad_enabled() else x.relu_()
-    x = _dropout(x, p.dropout_p)
+    x = _dropout(functional.gelu(x) if p.gelu else x, p.dropout_p)
     x = x if residual is None else residual + x
     if p.norm_weight is None:
         return x

@@ -10,9 +10,10 @@ from bayes_kernels._runtime.philox import dropout_scale, dropout_threshold, phil
 
 
 def run(p: Problem) -> Tensor:
-    x = _dropout(zero_padding(p.input, p.mask), p.input_dropout_p, p.dropout_key, stream=0)
-    x = functional.linear(x, p.weight, p.bias)
-    x = _dropout(x.relu() if p.relu else x, p.dropout_p, p.dropout_key, stream=1)
+    x = normalised(p, zero_padding(p.input, p.mask))
+    x = functional.linear(dropout(x, p.input_dropout_p, p.dropout_key, 0), p.weight, p.bias)
+    x = x.relu() if p.relu else functional.gelu(x) if p.gelu else x
+    x = dropout(x, p.dropout_p, p.dropout_key, stream=1)
     if p.residual is not None:
         x = x + zero_padding(p.residual, p.mask)
     if p.norm_weight is not None:
@@ -20,7 +21,14 @@ def run(p: Problem) -> Tensor:
     return zero_padding(x, p.mask)
 
 
-def _dropout(x: Tensor, p: float, key: Tensor | None, stream: int) -> Tensor:
+def normalised(p: Problem, x: Tensor) -> Tensor:
+    """By the input's norm, if there is one."""
+    if p.input_norm_weight is None:
+        return x
+    return functional.layer_norm(x, x.shape[-1:], p.input_norm_weight, p.input_norm_bias, p.eps)
+
+
+def dropout(x: Tensor, p: float, key: Tensor | None, stream: int) -> Tensor:
     """With the bits that csrc/linear/cpu/dropout.h describes."""
     if key is None or p == 0:
         return x

@@ -1,3 +1,3 @@
 """`draw_orders`: from a key or slots, and the mask, to each token's slots and rank."""
 
-BACKENDS = ("cpu",)
+BACKENDS = ("cpu", "triton")

@@ -39,7 +39,7 @@ def checked(p: Problem) -> Problem:
         or not 0 < shape[1] <= limits.SIDE
     ):
         raise bad_shape("logits", p.logits, f"({p.k}, N, N) with N from 1 to 2**30")
-    return p._replace(logits=p.logits.float())
+    return p
 
 
 def _check_source(p: Problem) -> None:

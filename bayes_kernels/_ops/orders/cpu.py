@@ -22,7 +22,7 @@ def draw(p: Problem, positions: Tensor, ranks: Tensor) -> None:
     slots = p.source if p.kind == "slots" else None
     blocks = slots if p.logits is None else p.logits
     sizes = (*positions.shape, 0 if blocks is None else blocks.shape[1])
-    arrays = native.contiguous(slots, p.logits, p.mask)
+    arrays = native.contiguous(slots, native.in_fp32(p.logits), p.mask)
     problem = sizes, native.addresses(*arrays), p.spread, p.kind == "fixed", _words(p)
     native.call(build.load(LIBRARY), "draw", *problem, *native.addresses(positions, ranks))
 

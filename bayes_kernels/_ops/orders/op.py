@@ -1,7 +1,7 @@
 """Connects the definition to the backends.
 
 A fused backend's module defines, besides what `backends` asks for, `draw(problem, positions,
-ranks)`. It fills them in; they are contiguous and not empty. Any `logits` are fp32.
+ranks)`. It fills them in; they are contiguous and not empty. `logits` are read as fp32.
 """
 
 from collections.abc import Sequence

@@ -32,7 +32,7 @@ def _sort_keys(p: Problem, index: Tensor, solver: str | None) -> Tensor:
     slots = p.source
     if p.logits is not None:  # without a matching, all -1, the ranks stay in order
         gumbel = -(-noise.fixed(p.source, *p.logits.shape).log()).log()
-        scores = p.spread * p.logits + gumbel.float().to(index.device)
+        scores = p.spread * p.logits.float() + gumbel.float().to(index.device)
         slots = linear_assignment(scores, maximize=True, check=False, backend=solver)
     size = slots.shape[1]
     return index // size * size + slots.clamp(0, size - 1)[:, index % size]

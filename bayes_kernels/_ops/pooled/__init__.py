@@ -1,3 +1,3 @@
 """`pooled_linear`: a linear map, then each feature's maximum over the real tokens."""
 
-BACKENDS = ("cpu",)
+BACKENDS = ("cpu", "triton")

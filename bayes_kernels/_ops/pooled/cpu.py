@@ -5,7 +5,6 @@ from torch import Tensor
 
 from bayes_kernels._ops.pooled.problem import Problem
 from bayes_kernels._runtime import build, native
-from bayes_kernels._runtime.op import Layout
 
 DEVICE = "cpu"
 DTYPES = (torch.float32,)
@@ -14,10 +13,6 @@ LIBRARY = build.Library.simd("pooled", "linear")
 
 def why_missing() -> str | None:
     return build.why_missing(LIBRARY)
-
-
-def saved_layout(p: Problem) -> Layout:
-    return Layout((p.input.shape[0], p.weight.shape[0]), torch.int32)  # the winning tokens
 
 
 def forward(p: Problem, out: Tensor, saved: Tensor) -> None:

@@ -2,8 +2,7 @@
 
 A fused backend's module defines, besides what `backends` asks for:
 
-- `saved_layout(problem)`: of the tensor that forward hands to backward;
-- `forward(problem, out, saved)`, which fills them in;
+- `forward(problem, out, saved)`, which fills them in. `saved` is each feature's winning token;
 - `backward(problem, saved, grad_out, grads)`, which fills in those of `grads` that are not None.
 
 What they fill in is contiguous.
@@ -12,6 +11,7 @@ What they fill in is contiguous.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bayes_kernels._ops.linear.checks import check_linear
@@ -40,6 +40,9 @@ class Pooled(DenseOp[Problem]):
 
     def results(self, p: Problem) -> Sequence[Layout]:
         return [Layout((p.input.shape[0], p.weight.shape[0]), p.input.dtype)]
+
+    def saved(self, kernels: Any, p: Problem, for_backward: bool) -> Layout:
+        return Layout(self.results(p)[0].shape, torch.int32)
 
     def forward(self, kernels: Any, p: Problem, results: Tensors, saved: Tensor) -> None:
         kernels.forward(p, results[0], saved)

@@ -3,4 +3,4 @@
 The three ops are `batch_moments`, `merged_moments` and `distance_scores`. None has a gradient.
 """
 
-BACKENDS = ("cpu",)
+BACKENDS = ("cpu", "triton")

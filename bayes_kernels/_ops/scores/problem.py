@@ -6,6 +6,9 @@ from torch import Tensor
 
 DECAY = 0.98  # of the old counts, at each batch
 RIDGE = 1e-3  # times the mean variance
+# The whitening is renewed once so much of the moments is new: in the long run, every 15 batches.
+# Factoring is serial work, which at each step would cost a wide layer much of its time on a GPU.
+MOST_STALE = 0.29
 MOST_ROWS = 256  # of a batch's samples, and of its tokens, that enter the moments
 MEAN_TOKEN_WEIGHT = 0.125  # in a sample's distance, beside the mean distance of its tokens
 THRESHOLD = 2.5  # a logarithm that is so many deviations above its mean gives a score of 1
@@ -27,13 +30,16 @@ class Moments(NamedTuple):
     mean: Tensor  # (2, d)
     covariance: Tensor  # (2, d, d)
     whitening: Tensor  # (2, d, d): the inverse Cholesky factor of the covariance plus the ridge
+    stale: Tensor  # (1,): the summed shares of the batches that the whitening has not seen
 
     @classmethod
     def of(cls, flat: Tensor, d: int) -> "Moments":
-        sizes = [12, 2, 2 * d, 2 * d * d, flat.shape[0] - batch_size(d)]
-        levels, count, mean, covariance, whitening = flat.split(sizes)
-        squares = (x.unflatten(0, (-1, d, d)) for x in (covariance, whitening))
-        return cls(levels.unflatten(0, (4, 3)), count, mean.unflatten(0, (2, d)), *squares)
+        levels, count, mean, covariance = flat[: batch_size(d)].split([12, 2, 2 * d, 2 * d * d])
+        whitening, stale = flat[batch_size(d) : state_size(d) - 1], flat[state_size(d) - 1 :]
+        squares = [x.unflatten(0, (-1, d, d)) for x in (covariance, whitening)]
+        return cls._make(
+            [levels.unflatten(0, (4, 3)), count, mean.unflatten(0, (2, d)), *squares, stale]
+        )
 
 
 def batch_size(d: int) -> int:
@@ -41,7 +47,7 @@ def batch_size(d: int) -> int:
 
 
 def state_size(d: int) -> int:
-    return batch_size(d) + 2 * d * d
+    return batch_size(d) + 2 * d * d + 1
 
 
 class Batch(NamedTuple):

@@ -13,6 +13,7 @@ from bayes_kernels._ops.scores.problem import (
     LOWEST_ESTIMATE,
     MEAN_TOKEN_WEIGHT,
     MOST_ROWS,
+    MOST_STALE,
     RIDGE,
     SOFTNESS,
     THRESHOLD,
@@ -23,7 +24,7 @@ from bayes_kernels._ops.scores.problem import (
     batch_size,
 )
 
-_GOLDEN = 40503  # 2^16 over the golden ratio
+GOLDEN = 40503  # 2^16 over the golden ratio
 
 
 class _Stream(NamedTuple):
@@ -78,7 +79,10 @@ def merged_moments(p: Merge) -> Tensor:
     ridge = RIDGE * variance + TINY * (out.mean.square().mean(1) + TINY)
     eye = torch.eye(p.d, dtype=flat.dtype, device=flat.device)
     factor, failed = torch.linalg.cholesky_ex(out.covariance + ridge[:, None, None] * eye)
-    out.whitening.copy_(torch.linalg.solve_triangular(factor, eye, upper=False))
+    stale = state.stale + (batch.counts / out.counts).max()
+    renewed = torch.linalg.solve_triangular(factor, eye, upper=False)
+    out.whitening.copy_(torch.where(stale > MOST_STALE, renewed, state.whitening))
+    out.stale.copy_(torch.where(stale > MOST_STALE, 0, stale))
     usable = (batch.counts[0] > 0) & ~failed.any() & flat.isfinite().all()
     return torch.where(usable, flat, p.state)
 
@@ -103,7 +107,7 @@ def _picked(real: Tensor) -> tuple[Tensor, Tensor]:
     """
     seen, run = real.cumsum(0), torch.arange(MOST_ROWS, device=real.device)
     first, end = run * seen[-1] // MOST_ROWS, (run + 1) * seen[-1] // MOST_ROWS
-    rank = first + run * _GOLDEN % 2**16 * (end - first) // 2**16
+    rank = first + run * GOLDEN % 2**16 * (end - first) // 2**16
     return torch.searchsorted(seen, rank + 1).clamp(max=len(real) - 1), end > first
 
 

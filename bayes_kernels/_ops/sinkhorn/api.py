@@ -12,14 +12,14 @@ from bayes_kernels._ops.sinkhorn.problem import Problem
 from bayes_kernels._runtime.checks import bad_shape, check_dense
 from bayes_kernels._runtime.philox import draw_key
 
-_N_ITERS = 20
+N_ITERS = 20
 
 
 def sinkhorn(
     scores: Tensor,
     *,
     tau: float | Tensor = 1.0,
-    n_iters: int = _N_ITERS,
+    n_iters: int = N_ITERS,
     sizes: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
@@ -49,7 +49,7 @@ def gumbel_sinkhorn(
     *,
     n_samples: int = 1,
     tau: float | Tensor = 1.0,
-    n_iters: int = _N_ITERS,
+    n_iters: int = N_ITERS,
     noise_scale: float = 1.0,
     hard: bool = False,
     generator: torch.Generator | None = None,
@@ -76,11 +76,11 @@ def gumbel_sinkhorn(
 
 
 def keyed_gumbel_sinkhorn(
-    scores: Tensor, key: Tensor, n_samples: int, tau: Tensor, hard: bool
+    scores: Tensor, key: Tensor, n_samples: int, tau: Tensor, hard: bool, backend: str | None = None
 ) -> Tensor:
     """`gumbel_sinkhorn` of (M, n, n) scores, with a key from `draw_key`."""
-    problem = _problem(scores, n_samples, tau, _N_ITERS, 1.0, hard)
-    return SINKHORN(problem._replace(key=key), None)[0]
+    problem = _problem(scores, n_samples, tau, N_ITERS, 1.0, hard)
+    return SINKHORN(problem._replace(key=key), backend)[0]
 
 
 def _problem(

@@ -1,10 +1,39 @@
-"""The Triton backend, with no fallback for the CUDA C++ kernel that draws its hard samples."""
+"""The Triton backend, with hard samples from the CUDA C++ kernel in csrc/sinkhorn/cuda/."""
 
-from bayes_kernels._ops.sinkhorn import cuda_sampler, triton
-from bayes_kernels._ops.sinkhorn.triton import DEVICE, DTYPES, backward, forward, saved_layout
+import torch
+from torch import Tensor
 
-__all__ = ["DEVICE", "DTYPES", "backward", "forward", "saved_layout", "why_missing"]
+from bayes_kernels._ops.sinkhorn import triton
+from bayes_kernels._ops.sinkhorn.problem import Problem
+from bayes_kernels._ops.sinkhorn.triton import DEVICE, DTYPES, backward, saved_layout
+from bayes_kernels._runtime import cuda
+from bayes_kernels._runtime.native import view
+
+__all__ = ["DEVICE", "DTYPES", "backward", "forward", "is_built", "saved_layout", "why_missing"]
 
 
 def why_missing() -> str | None:
-    return triton.why_missing() or cuda_sampler.why_missing()
+    return triton.why_missing() or cuda.why_missing("sinkhorn")
+
+
+def is_built() -> bool:
+    return cuda.is_built("sinkhorn")
+
+
+def forward(p: Problem, out: Tensor, saved: Tensor) -> None:
+    if p.hard:
+        sample_hard(p.scores, p.key, p.noise_scale, out)
+    else:
+        triton.forward(p, out, saved)
+
+
+def sample_hard(scores: Tensor, key: Tensor | None, noise_scale: float, out: Tensor) -> None:
+    """Fills in contiguous (n_samples, M, n, n) matchings for (M, n, n) scores."""
+    # The kernel keeps the noisy scores in its result, which therefore has to be fp32.
+    scores = scores.float()
+    wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+    key = None if key is None else key.contiguous()
+    arguments = view(scores), len(scores), view(key), noise_scale, view(wide)
+    cuda.launch("sinkhorn", "sample_hard", wide.flatten(0, 1), *arguments)
+    if wide is not out:
+        out.copy_(wide)

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayes_kernels._ops.assignment.triton import LARGE
 from bayes_kernels._ops.sinkhorn import BACKENDS, checks, reference
 from bayes_kernels._ops.sinkhorn.problem import Problem
 from bayes_kernels._runtime.op import Layout, Op, Optionals, Tensors
@@ -32,7 +33,6 @@ class Sinkhorn(Op[Problem]):
         "float tau, int n_iters, float noise_scale, bool hard"
     )
     n_differentiable = 1
-    waiting_backends = ("triton",)  # for hard samples, without the CUDA solver
 
     def checked(self, p: Problem) -> Problem:
         return checks.checked(p)
@@ -40,6 +40,9 @@ class Sinkhorn(Op[Problem]):
     def obstacle(self, p: Problem) -> str | None:
         learned = p.tau_tensor is not None and p.tau_tensor.requires_grad
         return "a tau that requires a gradient" if learned and torch.is_grad_enabled() else None
+
+    def preferred(self, p: Problem) -> str | None:
+        return "cuda" if p.hard and p.scores.dim() and p.scores.shape[-1] > LARGE else None
 
     def in_pytorch(self, p: Problem, chosen: str, named: str | None) -> Tensors:
         if p.sizes is not None:

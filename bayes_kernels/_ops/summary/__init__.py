@@ -1,3 +1,3 @@
 """`pass_summary`: the passes' moments and the features, pooled over each sample's tokens."""
 
-BACKENDS = ("cpu",)
+BACKENDS = ("cpu", "triton")

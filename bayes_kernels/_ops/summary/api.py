@@ -23,6 +23,10 @@ def pass_summary(
     features: Tensor,
     mask: Tensor | None,
     backend: str | None = None,
+    by_token: Tensor | None = None,
 ) -> Summary:
-    """Of the (B, n, d) moments over the passes and (B, m, c) features, all zero at padding."""
-    return Summary(*SUMMARY(Problem(variance, mean, features, mask), backend))
+    """Of the (B, n, d) moments over the passes and (B, m, c) features, all zero at padding.
+
+    With `by_token`, the moments are partly summed, as `attention_moments` gives them.
+    """
+    return Summary(*SUMMARY(Problem(variance, mean, features, mask, by_token), backend))

@@ -26,7 +26,7 @@ from bayes_kernels._runtime.op import NOTHING, Layout, Op, Optionals, Tensors
 class PassSummary(Op[Problem]):
     name = "pass_summary"
     problem = Problem
-    arguments = "Tensor variance, Tensor mean, Tensor features, Tensor? mask"
+    arguments = "Tensor variance, Tensor mean, Tensor features, Tensor? mask, Tensor? by_token"
     n_results = 4
     n_differentiable = 3
 
@@ -44,15 +44,19 @@ class PassSummary(Op[Problem]):
             or p.features.shape[1] > limits.SIDE
         ):
             raise bad_shape("features", p.features, f"({batch}, m, c) with m <= 2**30")
-        check_tensor("mask", p.mask, (torch.bool,), (batch, n))
+        if p.by_token is not None:
+            check_dtype("by_token", p.by_token, (p.variance.dtype,))
+            if p.by_token.dim() != 3 or p.by_token.shape[0] != batch:
+                raise bad_shape("by_token", p.by_token, f"({batch}, n, parts)")
+        check_tensor("mask", p.mask, (torch.bool,), (batch, p.tokens()))
         return p
 
     def in_pytorch(self, p: Problem, chosen: str, named: str | None) -> Tensors:
         return reference.run(p)
 
     def results(self, p: Problem) -> Sequence[Layout]:
-        batch, n, d = p.variance.shape
-        shapes = (batch, 2 * d), (batch, p.features.shape[2]), (batch,), (batch, n)
+        batch, _, d = p.variance.shape
+        shapes = (batch, 2 * d), (batch, p.features.shape[2]), (batch,), (batch, p.tokens())
         return [Layout(shape, p.variance.dtype) for shape in shapes]
 
     def saved(self, kernels: Any, p: Problem, for_backward: bool) -> Layout:
@@ -64,6 +68,8 @@ class PassSummary(Op[Problem]):
     def backward(
         self, kernels: Any, p: Problem, saved: Tensor, upstream: Optionals, grads: Tensors
     ) -> None:
+        if p.by_token is not None:
+            raise ValueError("by_token is a tensor; expected None where a gradient is needed")
         kernels.backward(p, upstream, grads)
 
 

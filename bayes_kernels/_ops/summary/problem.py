@@ -14,3 +14,9 @@ class Problem(NamedTuple):
     mean: Tensor  # (B, n, d)
     features: Tensor  # (B, m, c)
     mask: Tensor | None  # (B, n) boolean
+    # (B, n, parts): the variance's sums over channels. With it, the first two are summed over runs
+    # of tokens already, and so have fewer rows; and the fused backends give no gradient.
+    by_token: Tensor | None
+
+    def tokens(self) -> int:
+        return (self.variance if self.by_token is None else self.by_token).shape[1]

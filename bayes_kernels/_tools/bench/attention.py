@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from bayes_kernels import permuted_attention
-from bayes_kernels._ops.attention import cpu, triton
+from bayes_kernels._ops.attention import cpu
 from bayes_kernels._ops.attention.problem import Problem
-from bayes_kernels._ops.attention.triton import layout
 from bayes_kernels._tools.bench.case import Case, Settings, Workload, backend_of, parity_error
 from bayes_kernels._tools.bench.measure import seconds_per_call
 
@@ -49,9 +48,11 @@ def inputs(s: Settings, batch: int, n: int, local: bool) -> tuple[Tensor, ...]:
     return *qkv, keys.argsort().argsort(), bias
 
 
-def against_one_call(s: Settings, kind: tuple[str, bool], batch: int, n: int) -> Workload:
-    """Uniform orders, without the slow baselines."""
-    return _prepare(s, kind, batch, n, local=False, every_baseline=False)
+def against_one_call(
+    s: Settings, kind: tuple[str, bool], batch: int, n: int, local: bool = False
+) -> Workload:
+    """Without the slow baselines."""
+    return _prepare(s, kind, batch, n, local, every_baseline=False)
 
 
 def _prepare(
@@ -106,26 +107,15 @@ def _prepare(
         work.notes["fastest PyTorch passes"] = best
     if every_baseline and not backward and not local:
         work.baselines["reference op"] = lambda: run(ours("reference"))
-    if backend != "reference":
-        work.notes["share of direct rows"] = round(_direct_share(backend, *tensors), 4)
+    if backend == "cpu":
+        work.notes["share of direct rows"] = round(_direct_share(*tensors), 4)
     return work
 
 
-def _direct_share(
-    backend: str, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, bias: Tensor
-) -> float:
+def _direct_share(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, bias: Tensor) -> float:
     scale, slots = q.shape[3] ** -0.5, positions.unsqueeze(1)
     problem = Problem(q, k, v, bias, None, slots, None, None, None, None, 0.0, False, scale, "mean")
-    if backend == "cpu":
-        return cpu.forward(problem, torch.empty_like(q), None, cpu.saved_layout(problem).empty(q))
-    flags = triton.forward(
-        problem, torch.empty_like(q), None, triton.saved_layout(problem).empty(q)
-    )
-    if flags is None:
-        return 1.0
-    config = layout.configure(problem)  # the first and last tiles hold fewer rows
-    tile_of_row = (torch.arange(q.shape[2], device=q.device) + config.shift) // config.rows
-    return float(flags[..., tile_of_row].float().mean())
+    return cpu.forward(problem, torch.empty_like(q), None, q.new_empty(0))
 
 
 def _plain(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, bias: Tensor) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """What a benchmark case is."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -58,7 +59,7 @@ def backend_of(op: str, x: Tensor) -> str:
 
 def shares_dropout(weight: Tensor) -> bool:
     """Whether `fused_linear` with this weight draws the masks that its reference does."""
-    p = Problem(weight, weight, None, None, None, None, None, None, 0.0, False, 0.0, 0.0)
+    p = Problem._make([weight, weight, *[None] * 8, 0.0, False, 0.0, 0.0, False, None])
     return LINEAR.choose(p, None, weight.dtype) != "pytorch"
 
 
@@ -67,13 +68,21 @@ class ParityError(RuntimeError):
 
 
 def parity_error(actual: Iterable[Tensor], expected: Iterable[Tensor], dtype: torch.dtype) -> float:
-    """The largest error, relative to each tensor's largest element (or to 1, if that is less)."""
-    limit = max(1e-4, 4 * torch.finfo(dtype).eps)
-    worst = 0.0
-    for index, (ours, reference) in enumerate(zip(actual, expected, strict=True)):
-        ours, reference = ours.detach().double(), reference.detach().double()
-        error = float((ours - reference).abs().max() / reference.abs().max().clamp(min=1))
-        if not error <= limit:
-            raise ParityError(f"result {index} is off by {error:.2g}; the limit is {limit:.2g}")
-        worst = max(worst, error)
-    return worst
+    error, limit = largest_error(actual, expected), tolerance(dtype)
+    if not error <= limit:
+        raise ParityError(f"a result is off by {error:.2g}; the limit is {limit:.2g}")
+    return error
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return max(1e-4, 4 * torch.finfo(dtype).eps)
+
+
+def largest_error(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
+    """Relative to each tensor's largest element, or to 1 if that is less or it holds indices."""
+    errors = [0.0]
+    for ours, reference in zip(actual, expected, strict=True):
+        gap = (ours.detach().to(reference.device).double() - reference.detach()).abs().max()
+        size = reference.detach().abs().max().clamp(min=1) if reference.is_floating_point() else 1
+        errors.append(float(gap / size))
+    return math.nan if any(map(math.isnan, errors)) else max(errors)

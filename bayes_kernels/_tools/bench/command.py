@@ -2,17 +2,13 @@
 
 import argparse
 import dataclasses
-import json
-import os
 import statistics
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from bayes_kernels._runtime.files import write_json
-from bayes_kernels._tools import info
+from bayes_kernels._tools import info, options
 from bayes_kernels._tools.bench import SUITES, all_cases, measure, roofline, suite_names
 from bayes_kernels._tools.bench.case import Case, ParityError, Settings
 
@@ -40,12 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default = getattr(Settings, name)
         text = f"{meaning} (default: {'each suite has its own' if default is None else default})"
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default, help=text)
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    parser.add_argument("--dtype", choices=options.DTYPES, default="float32")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seconds", type=float, default=1.5, help="least time for each case")
-    parser.add_argument(
-        "--json", nargs="?", const="-", metavar="FILE", help="JSON to a file, or to standard output"
-    )
+    options.add_json(parser)
 
 
 def _settings(args: argparse.Namespace) -> Settings:
@@ -54,16 +48,10 @@ def _settings(args: argparse.Namespace) -> Settings:
         least = 0 if name == "radius" else 1
         if size is not None and size < least:
             raise ValueError(f"--{name.replace('_', '-')} is {size}; expected {least} or more")
-    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    devices += ["cuda"] if len(devices) > 1 else []
-    if args.device not in devices:
-        raise ValueError(f"--device is {args.device!r}; this machine has {', '.join(devices)}")
+    options.check_device(args.device)
     if not 0 <= args.seconds < float("inf"):
         raise ValueError(f"--seconds is {args.seconds}; expected a finite time of 0 or more")
-    if args.json not in (None, "-"):
-        path = Path(args.json)
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
-            raise ValueError(f"--json is {args.json!r}; expected a file in a writable folder")
+    options.check_json(args.json)
     return Settings(args.device, getattr(torch, args.dtype), **sizes)
 
 
@@ -72,10 +60,7 @@ def run(args: argparse.Namespace) -> int:
     out = sys.stderr if args.json == "-" else sys.stdout
     machine = info.machine(settings.device)
     described = dataclasses.asdict(settings) | {"dtype": args.dtype}
-    for facts in (machine, described):
-        print(
-            ", ".join(f"{k} {v}" for k, v in facts.items() if v is not None), file=out, flush=True
-        )
+    print(_described(machine), _described(described), sep="\n", file=out, flush=True)
     rates = roofline.rates(settings.device)
     limits = ", ".join(roofline.describe(*rate) for rate in rates.items())
     print(limits or "no roofline: it covers only the compiled CPU kernels", file=out, flush=True)
@@ -93,9 +78,10 @@ def run(args: argparse.Namespace) -> int:
             results.append({"name": case.name, "error": f"{type(error).__name__}: {error}"})
         print(_table(results[-1]), file=out, flush=True)
         if args.json not in (None, "-"):  # after each case, so that an interrupted run keeps them
-            _write(args.json, report)
+            options.write_report(args.json, report)
+    print(f"\n{_summary(machine, results)}", file=out, flush=True)
     if args.json:
-        _write(args.json, report)
+        options.write_report(args.json, report)
     return int(any("timings" not in result for result in results))
 
 
@@ -152,8 +138,22 @@ def _share(found: dict[str, Any] | None) -> str:
     return f"{found['share']:.0%} of its limit ({limit})"
 
 
-def _write(target: str, report: dict[str, Any]) -> None:
-    if target == "-":
-        print(json.dumps(report, indent=1))
-    else:
-        write_json(Path(target), report)
+def _summary(machine: dict[str, object], results: list[dict[str, Any]]) -> str:
+    """In Markdown, to paste into a report."""
+    lines = [_described(machine), "", "| Case | Ours, ms | Baseline | Its ms | Ours over it |"]
+    lines.append("|---|---:|---|---:|---:|")
+    for result in results:
+        if "timings" not in result:
+            lines.append(f"| {result['name']} | failed | | | |")
+            continue
+        ours, *others = result["timings"]
+        first = f"| {result['name']} | {ours['milliseconds']:.3f} |"
+        cells = [
+            f"{x['name']} | {x['milliseconds']:.3f} | {x['our_time_ratio']:.3f}" for x in others
+        ]
+        lines += [f"{'| | |' if at else first} {row} |" for at, row in enumerate(cells or ["| |"])]
+    return "\n".join(lines)
+
+
+def _described(facts: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {x}" for name, x in facts.items() if x is not None)

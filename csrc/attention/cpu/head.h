@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/convert.h"
+#include "common/philox.h"
 #include "gemm.h"
 
 namespace bk::BK_ISA {
@@ -41,6 +42,7 @@ struct Head {
   bool has_key_mask = false;
   Buffer<float> bias, factor, extra;  // [band]: the bias, and exp and expm1 of it
   bool bias_overflows = false;
+  Buffer<int32_t> key_words;  // [key], for dropout
 
   explicit Head(const Problem& problem)
       : p(problem),
@@ -56,6 +58,7 @@ struct Head {
         bias(band),
         factor(band),
         extra(band),
+        key_words(p.dropout_threshold ? p.n : 0),
         slots_(p.passes * p.n),
         key_in_slot_(p.passes * (p.n + band)) {}
 
@@ -76,6 +79,15 @@ struct Head {
     find_longest_key();
     invert_positions();
     read_bias();
+    if (p.dropout_threshold) draw_key_words();
+  }
+
+  // The odd random word of each token as a query (side 0), or as a key (side 1).
+  BK_INLINE UVec dropout_words(UVec tokens, int side) const {
+    UVec words[1][4] = {
+        {tokens, UVec{}, UVec{} + static_cast<uint32_t>(h), UVec{} + static_cast<uint32_t>(b)}};
+    philox(words, p.dropout_key[0], p.dropout_key[1]);
+    return words[0][side] | 1;
   }
 
   int32_t slot(int64_t m, int64_t token) const { return slots_[m * p.n + token]; }
@@ -154,6 +166,16 @@ struct Head {
     for (const float* key = keys; key < keys + count * width; key += width)
       highest = std::max(highest, bit_cast<uint32_t>(dot(key, key, width)));
     longest_key = bit_cast<float>(highest);
+  }
+
+  void draw_key_words() {
+    for (int64_t j = 0; j < count; j += kLanes) {
+      const int lanes = std::min<int64_t>(kLanes, count - j);
+      UVec tokens{};
+      for (int lane = 0; lane < lanes; ++lane) tokens[lane] = token_of[j + lane];
+      const UVec words = dropout_words(tokens, 1);
+      for (int lane = 0; lane < lanes; ++lane) key_words[j + lane] = words[lane];
+    }
   }
 
   void invert_positions() {

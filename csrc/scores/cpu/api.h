@@ -6,7 +6,7 @@
 namespace bk {
 
 constexpr float kDecay = 0.98f, kRidge = 1e-3f, kMeanTokenWeight = 0.125f, kTiny = 1e-12f;
-constexpr float kThreshold = 2.5f, kSoftness = 4, kLowestEstimate = -2;
+constexpr float kThreshold = 2.5f, kSoftness = 4, kLowestEstimate = -2, kMostStale = 0.29f;
 constexpr int64_t kMostRows = 256;
 
 // Places in the flat tensor. Stream 0 is the samples' mean tokens, and 1 is the tokens.
@@ -20,8 +20,9 @@ struct Moments {
   Float* mean(int stream) const { return data + 14 + stream * d; }
   Float* covariance(int stream) const { return mean(2) + stream * d * d; }
   Float* whitening(int stream) const { return covariance(2 + stream); }  // lower triangular
+  Float* stale() const { return whitening(2); }
   int64_t batch_size() const { return 14 + 2 * d + 2 * d * d; }
-  int64_t state_size() const { return batch_size() + 2 * d * d; }
+  int64_t state_size() const { return batch_size() + 2 * d * d + 1; }
 };
 
 // Every array is contiguous, and d is at least 1.

@@ -138,12 +138,19 @@ inline void merged_moments(int64_t d, const float* state, const float* moments, 
     float* to = out.level(index);
     merge(1, to, to + 1, to + 2, from[0], from + 1, from + 2);
   }
-  const int64_t stride = scratch_stride(d), size = (d + 6) * stride;
+  const auto share = [&](int s) {
+    return *batch.count(s) / (kDecay * *out.count(s) + *batch.count(s));
+  };
+  *out.stale() += std::max(share(0), share(1));
+  const bool renews = *out.stale() > kMostStale;
+  if (renews) *out.stale() = 0;
+  const int64_t stride = scratch_stride(d), size = renews ? (d + 6) * stride : 0;
   const Buffer<float> rows = scratch(2 * size);
   parallel_for(2, threads, [&](int64_t s, int) {
     const FlushSubnormals flush;
     merge(d, out.count(s), out.mean(s), out.covariance(s), *batch.count(s), batch.mean(s),
           batch.covariance(s));
+    if (!renews) return;
     whiten(d, out.mean(s), out.covariance(s), out.whitening(s), rows + s * size, stride);
   });
   if (!all_finite(flat, out.state_size())) std::copy_n(state, out.state_size(), flat);

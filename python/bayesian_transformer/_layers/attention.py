@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from bayes_kernels._private import PassMoments
 from bayesian_transformer._layers.averaging import PermutationAveraging
 from bayesian_transformer._layers.config import Architecture, BayesianLayerConfig, Wanted
 from bayesian_transformer._layers.masks import Masks
@@ -14,7 +15,7 @@ class Attended(NamedTuple):
     """The attention's results before `out_proj`, with zeros at padding."""
 
     tokens: Tensor  # the passes, (k, B, n, d), if they are wanted; or else their mean, (B, n, d)
-    variance: Tensor | None  # beside the mean
+    moments: PassMoments | None  # beside the mean
     weights: Tensor | None  # (B, H, n, n)
 
 
@@ -42,17 +43,17 @@ class SelfAttention(nn.Module):
     def in_proj_bias(self) -> Tensor | None:
         return self.in_proj.bias
 
-    def forward(self, x: Tensor, masks: Masks, wanted: Wanted) -> Attended:
-        projected = Stage(self.in_proj)(x, masks.real).unflatten(2, (3, self.num_heads, -1))
+    def forward(self, x: Tensor, masks: Masks, wanted: Wanted, norm: Any = None) -> Attended:
+        """`norm` is a module that x goes through first."""
+        projected = Stage(self.in_proj, input_norm=norm)(x, masks.real)
+        projected = projected.unflatten(2, (3, self.num_heads, -1))
         query, key, value = (part.transpose(1, 2) for part in projected.unbind(2))
         draw = self.averaging.draw(x.shape[0], x.shape[1], masks)
         weights = self.averaging.mean_weights(query, key, masks, draw) if wanted.weights else None
-        reduce = "none" if wanted.passes else "mean_var" if wanted.uncertainty else "mean"
+        reduce = "none" if wanted.passes else "moments" if wanted.uncertainty else "mean"
         out = self.averaging(query, key, value, masks, reduce, draw, masks.real)
-        if wanted.passes:
-            return Attended(_merge_heads(out), None, weights)
-        if wanted.uncertainty:
-            return Attended(_merge_heads(out[0]), _merge_heads(out[1]), weights)
+        if reduce == "moments":
+            return Attended(out[0], out[1], weights)
         return Attended(_merge_heads(out), None, weights)
 
 

@@ -1,5 +1,6 @@
 """Attention averaged over token orders: the position bias, and where the orders come from."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,10 +9,11 @@ from torch import Tensor, nn
 
 from bayes_kernels import permuted_attention
 from bayes_kernels._private import (
+    attention_moments,
     attention_weights,
     jittered_orders,
+    learned_orders,
     matched_orders,
-    repeated_orders,
 )
 from bayesian_transformer._common import distributed
 from bayesian_transformer._common.units import from_units
@@ -126,12 +128,15 @@ class PermutationAveraging(VersionedModule):
         reduce: str = "mean",
         draw: Draw | None = None,
         query_mask: Tensor | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """(B, H, n, d) inputs to the result of `permuted_attention`."""
+    ) -> Any:
+        """(B, H, n, d) inputs to the result of `permuted_attention`, or of `attention_moments`."""
         positions, ranks, relaxed = (
             self.draw(query.shape[0], query.shape[2], masks) if draw is None else draw
         )
-        return permuted_attention(  # type: ignore[call-overload]
+        attend: Any = attention_moments
+        if reduce != "moments":
+            attend = functools.partial(permuted_attention, reduce=reduce)
+        return attend(
             query,
             key,
             value,
@@ -140,7 +145,6 @@ class PermutationAveraging(VersionedModule):
             masks.attention,
             self.dropout_p if self.training else 0.0,
             masks.causal,
-            reduce=reduce,
             relaxed=relaxed,
             ranks=ranks,
             query_mask=query_mask,
@@ -164,8 +168,8 @@ class PermutationAveraging(VersionedModule):
         if not self.training:
             logits = self.generator.logits.view(self.generator._shape())
             return Draw(matched_orders(logits, self.eval_key, n, real, unit=LOGIT_UNIT).positions)
-        drawn = self.generator(1, hard=True).squeeze(1)
-        slots = drawn.argmax(2)
-        relaxed = drawn.gather(2, slots.unsqueeze(1).expand_as(drawn))  # P @ P.detach().mT
-        positions, ranks = repeated_orders(slots, n, real)
+        key = distributed.own_key(self.eval_key.device)
+        positions, ranks, relaxed = learned_orders(
+            self.generator.scores(), key, self.generator.tau, n, real
+        )
         return Draw(positions, ranks.expand(batch, n), relaxed)

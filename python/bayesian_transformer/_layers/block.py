@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bayes_kernels._private import (
     Batch,
+    PassMoments,
     distance_scores,
     in_pieces,
     observe,
@@ -20,7 +21,7 @@ from bayesian_transformer._layers.attention import SelfAttention
 from bayesian_transformer._layers.config import Architecture, BayesianLayerConfig, Wanted
 from bayesian_transformer._layers.masks import Masks
 from bayesian_transformer._layers.moments import pass_moments
-from bayesian_transformer._layers.stage import Stage
+from bayesian_transformer._layers.stage import Stage, is_stock
 from bayesian_transformer._layers.statistics import StatisticsEncoderV2
 from bayesian_transformer._layers.uncertainty import RunningMoments, TokenHead
 
@@ -111,12 +112,15 @@ class BayesianBlock(VersionedModule):
         real = masks.real
         if self.training:
             x = distributed.tie(x, self.statistics, self.token_head)
-        normed = self.norm1(zero_padding(x, real)) if self.norm_first else x
-        attended = self.self_attn(normed, masks, wanted)
+        if self.norm_first and is_stock(self.self_attn, SelfAttention):
+            attended = self.self_attn(x, masks, wanted, self.norm1)
+        else:  # Whatever watches the attention sees its own input.
+            normed = self.norm1(zero_padding(x, real)) if self.norm_first else x
+            attended = self.self_attn(normed, masks, wanted)
         out: dict[str, Any] = (
             self._after_passes(x, attended.tokens, real, wanted)
             if wanted.passes
-            else self._after_attention(x, attended.tokens, attended.variance, real, wanted)
+            else self._after_attention(x, attended.tokens, attended.moments, real, wanted)
         )
         batch = Batch(self.moments.state, out.pop("tokens", out["hidden_states"]), real, None, None)
         if wanted.weights:
@@ -136,30 +140,37 @@ class BayesianBlock(VersionedModule):
     ) -> dict[str, Tensor]:
         """`hidden_states` and the `features`; and the `tokens` to score, if those are others."""
         widen, narrow = self._feed_forward_stages()
-        features = widen(self.norm2(x) if self.norm_first else x, real)
-        if not widen.relu:
+        features = widen(x, real)
+        if not (widen.relu or widen.gelu):
             features = self.activation(features)
             if wanted.features or wanted.uncertainty:
                 features = zero_padding(features, real)
         return {"hidden_states": narrow(features, real, residual=x), "features": features}
 
     def _summary(
-        self, mean: Tensor, variance: Tensor, features: Tensor, real: Tensor | None
+        self, moments: PassMoments, features: Tensor, real: Tensor | None
     ) -> dict[str, Tensor]:
-        return pass_summary(mean, variance, features, real)._asdict()
+        mean, variance, by_token = moments
+        return pass_summary(mean, variance, features, real, by_token=by_token)._asdict()
 
     def _after_attention(
-        self, x: Tensor, mean: Tensor, variance: Tensor | None, real: Tensor | None, wanted: Wanted
+        self,
+        x: Tensor,
+        mean: Tensor,
+        moments: PassMoments | None,
+        real: Tensor | None,
+        wanted: Wanted,
     ) -> dict[str, Tensor]:
-        def halves(x: Tensor, mean: Tensor, variance: Any, real: Any) -> dict[str, Tensor]:
+        def halves(x: Tensor, mean: Tensor, real: Any, *parts: Any) -> dict[str, Tensor]:
             out = self._feed_forward_half(self._attention_half(x, mean, real), real, wanted)
             features = out["features"] if wanted.features else out.pop("features")
-            return out if variance is None else out | self._summary(mean, variance, features, real)
+            return out | self._summary(PassMoments(*parts), features, real) if parts else out
 
+        tensors: Any = x, mean, real, *(moments or ())
         # Pieces would change dropout's masks and show to hooks; kept features gain nothing.
         if self.training or wanted.features or not self._is_token_wise():
-            return halves(x, mean, variance, real)
-        return in_pieces(halves, self.linear1.out_features, x, mean, variance, real)
+            return halves(*tensors)
+        return in_pieces(halves, self.linear1.out_features, *tensors)
 
     def _after_passes(
         self, x: Tensor, passes: Tensor, real: Tensor | None, wanted: Wanted
@@ -168,7 +179,7 @@ class BayesianBlock(VersionedModule):
         mean, variance = pass_moments(passes.transpose(0, 1))
         # The mean goes first, so that its dropout does not depend on what else is asked for.
         of_mean = self._after_attention(
-            x, mean, variance if wanted.uncertainty else None, real, wanted
+            x, mean, PassMoments(mean, variance) if wanted.uncertainty else None, real, wanted
         )
         k, batch = passes.shape[:2]
         real, wanted = None if real is None else real.repeat(k, 1), Wanted(features=wanted.features)
@@ -202,15 +213,16 @@ class BayesianBlock(VersionedModule):
         return Stage(self.self_attn.out_proj, dropout=dropout, norm=norm)
 
     def _feed_forward_stages(self) -> tuple[Stage, ...]:
-        norm = None if self.norm_first else self.norm2
+        first, norm = (self.norm2, None) if self.norm_first else (None, self.norm2)
+        relu, gelu = self.activation is nn.functional.relu, self.activation is nn.functional.gelu
         dropout = self.dropout if self.dropout2 is None else self.dropout2
         return (
-            Stage(self.linear1, relu=self.activation is nn.functional.relu),
+            Stage(self.linear1, relu=relu, gelu=gelu, input_norm=first),
             Stage(self.linear2, input_dropout=self.dropout, dropout=dropout, norm=norm),
         )
 
     def _is_token_wise(self) -> bool:
         """Whether all that follows `self_attn` is stages that take tokens one by one."""
-        if self.norm_first or self.activation is not nn.functional.relu:
+        if self.activation is not nn.functional.relu and self.activation is not nn.functional.gelu:
             return False
         return all(x.is_token_wise() for x in (self._projection(), *self._feed_forward_stages()))

@@ -11,19 +11,23 @@ from bayes_kernels._private import map_tokens, pooled_linear, token_peaks, zero_
 
 
 class Stage(NamedTuple):
-    """`norm(residual + dropout(relu(linear(input_dropout(x)))))`, with the steps that it has."""
+    """`norm(residual + dropout(activation(linear(input_dropout(input_norm(x))))))`, or part."""
 
     linear: Any
     input_dropout: Any = None
     relu: bool = False
     dropout: Any = None
     norm: Any = None
+    gelu: bool = False
+    input_norm: Any = None  # never beside `norm`
 
     def __call__(self, x: Tensor, real: Tensor | None, residual: Tensor | None = None) -> Tensor:
         """Zero outside `real`, where `x` and `residual` may hold anything."""
         if self.is_plain():
             return self._fused(x, real, residual)
         x = zero_padding(x, real)
+        if self.input_norm is not None:  # the other steps may be plain
+            return self._replace(input_norm=None)(self.input_norm(x), real, residual)
         if self.is_token_wise():
             return map_tokens(self._modules, real, x, residual)
         residual = None if residual is None else zero_padding(residual, real)
@@ -37,13 +41,14 @@ class Stage(NamedTuple):
 
     def is_token_wise(self) -> bool:
         """Whether each module is known to take tokens one by one, and nobody watches it."""
+        norm = self._either_norm()
         quantised = type(self.linear).__module__.startswith("torch.ao.nn.quantized.")
         return (
-            _is_stock(self.linear, type(self.linear) if quantised else nn.Linear)
-            and _is_stock(self.input_dropout, nn.Dropout)
-            and _is_stock(self.dropout, nn.Dropout)
-            and _is_stock(self.norm, nn.LayerNorm)
-            and (self.norm is None or len(self.norm.normalized_shape) == 1)
+            is_stock(self.linear, type(self.linear) if quantised else nn.Linear)
+            and is_stock(self.input_dropout, nn.Dropout)
+            and is_stock(self.dropout, nn.Dropout)
+            and is_stock(norm, nn.LayerNorm)
+            and (norm is None or len(norm.normalized_shape) == 1)
             and not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
             and not (every_module._global_backward_hooks or every_module._global_backward_pre_hooks)
         )
@@ -52,35 +57,41 @@ class Stage(NamedTuple):
         """As on PyTorch's own fast path, not if a module was replaced, wrapped or hooked."""
         if type(self.linear) is not nn.Linear or not self.is_token_wise():
             return False
-        weight = self.linear.weight
-        scale = weight if self.norm is None else self.norm.weight
+        weight, norm = self.linear.weight, self._either_norm()
+        scale = weight if norm is None else norm.weight
         return weight.layout == torch.strided and scale is not None and scale.dtype == weight.dtype
 
+    def _either_norm(self) -> Any:
+        return self.input_norm if self.norm is None else self.norm
+
     def _fused(self, x: Tensor, real: Tensor | None, residual: Tensor | None) -> Tensor:
-        norm = self.norm
+        first, norm, either = self.input_norm, self.norm, self._either_norm()
         return fused_linear(
             x,
             self.linear.weight,
             self.linear.bias,
+            input_norm_weight=None if first is None else first.weight,
+            input_norm_bias=None if first is None else first.bias,
             input_dropout_p=_rate(self.input_dropout),
             relu=self.relu,
+            gelu=self.gelu,
             dropout_p=_rate(self.dropout),
             residual=residual,
             norm_weight=None if norm is None else norm.weight,
             norm_bias=None if norm is None else norm.bias,
-            eps=0.0 if norm is None else norm.eps,
+            eps=0.0 if either is None else either.eps,
             mask=real,
         )
 
     def _modules(self, x: Tensor, residual: Tensor | None) -> Tensor:
         x = self.linear(x if self.input_dropout is None else self.input_dropout(x))
-        x = x.relu() if self.relu else x
+        x = x.relu() if self.relu else nn.functional.gelu(x) if self.gelu else x
         x = x if self.dropout is None else self.dropout(x)
         x = x if residual is None else residual + x
         return x if self.norm is None else self.norm(x)
 
 
-def _is_stock(module: Any, kind: Any) -> bool:
+def is_stock(module: Any, kind: Any) -> bool:
     if module is None:
         return True
     if not isinstance(module, kind) or type(module).forward is not kind.forward:

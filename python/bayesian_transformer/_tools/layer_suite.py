@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bayes_kernels._tools.bench import gpu, graphs
 from bayes_kernels._tools.bench.case import (
     Case,
     Settings,
@@ -20,7 +21,7 @@ from bayesian_transformer._layers.averaging import BIAS_UNIT
 from bayesian_transformer._layers.layer import BayesianExpectationTransformerLayer
 
 Baselines = dict[str, Callable[[], object]]
-_SORTED = "standard, length-sorted"
+_SORTED, _COMPILED = "standard, length-sorted", "standard, compiled"
 
 
 class Batch(NamedTuple):
@@ -43,6 +44,8 @@ class Batch(NamedTuple):
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    if gpu.has_cases(settings):
+        yield from gpu_cases(settings.device)
     for batch, n in settings.shapes((32, 128), (8, 512)):
         prepare = functools.partial(inference, settings, batch, n)
         yield Case(f"layer inference with uncertainty, B={batch} n={n}", prepare)
@@ -50,6 +53,24 @@ def cases(settings: Settings) -> Iterator[Case]:
         for dropout in (0.2, 0.0):  # with dropout, PyTorch's CPU attention leaves its fast kernel
             prepare = functools.partial(training, settings, batch, n, dropout)
             yield Case(f"layer training step, dropout {dropout}, B={batch} n={n}", prepare)
+
+
+def gpu_cases(device: str) -> Iterator[Case]:
+    """At the width of BERT, in bf16."""
+    batch, heads, n, d = gpu.SHORT
+    s, sizes = (
+        Settings(device, torch.bfloat16, heads=heads, head_size=d),
+        f"bfloat16, B={batch} n={n} d_model={heads * d}",
+    )
+    for name, prepare in (
+        ("inference with uncertainty", functools.partial(inference, s, batch, n, compiles=True)),
+        (
+            "training step, dropout 0.1",
+            functools.partial(training, s, batch, n, 0.1, compiles=True),
+        ),
+    ):
+        yield (case := Case(f"layer {name}, {sizes}", prepare))
+        yield graphs.in_graphs(case, device)
 
 
 def _bayesian(s: Settings, dropout: float, learned: bool = True) -> nn.Module:
@@ -107,7 +128,9 @@ def _workload(
     return Workload(backend, lambda: run(batch), baselines, check, notes, flops, 2 * x.nbytes)
 
 
-def inference(s: Settings, size: int, n: int, real: Tensor | None = None) -> Workload:
+def inference(
+    s: Settings, size: int, n: int, real: Tensor | None = None, compiles: bool = False
+) -> Workload:
     layer, standard = _bayesian(s, 0.1), _standard(s, 0.1).eval()
     layer(_tokens(s, 256, 4))  # so that it has moments to score by
     layer.eval()
@@ -127,18 +150,32 @@ def inference(s: Settings, size: int, n: int, real: Tensor | None = None) -> Wor
         encoder = nn.TransformerEncoder(standard, 1).eval()  # which drops the padding by itself
         baselines["standard, nested tensors"] = functools.partial(run_standard, encoder, batch)
         baselines[_SORTED] = functools.partial(run_standard, standard, *batch.by_length())
-    return _workload(layer, run, batch, baselines, products=1)
+    work = _workload(layer, run, batch, baselines, products=1)
+    if compiles:
+        graphs.offer(
+            work,
+            _COMPILED,
+            lambda: functools.partial(run_standard, graphs.compiled(standard), batch),
+        )
+    return work
 
 
 def training(
-    s: Settings, size: int, n: int, dropout: float, real: Tensor | None = None
+    s: Settings,
+    size: int,
+    n: int,
+    dropout: float,
+    real: Tensor | None = None,
+    compiles: bool = False,
 ) -> Workload:
     upstream = _tokens(s, size, n) * (1 if real is None else real.unsqueeze(2))
     batch = Batch(_tokens(s, size, n).requires_grad_(), upstream, real)
 
     def stepper(layer: nn.Module) -> Callable[..., list[Tensor]]:
         # A rate of zero does an update's work, and leaves the weights alone for the parity check.
-        optimizer = torch.optim.Adam(layer.parameters(), lr=0.0, eps=1e-4, fused=True)
+        optimizer = torch.optim.Adam(
+            layer.parameters(), lr=0.0, eps=1e-4, fused=True, capturable=s.device != "cpu"
+        )
 
         def step(*batches: Batch) -> list[Tensor]:
             optimizer.zero_grad()
@@ -159,7 +196,14 @@ def training(
         sampled = stepper(_bayesian(s, dropout, learned=False))
         baselines["sampled permutations"] = functools.partial(sampled, batch)
     layer = _bayesian(s, dropout)
-    return _workload(layer, stepper(layer), batch, baselines, products=3)
+    work = _workload(layer, stepper(layer), batch, baselines, products=3)
+    if compiles:
+        graphs.offer(
+            work,
+            _COMPILED,
+            lambda: functools.partial(stepper(graphs.compiled(_standard(s, dropout))), batch),
+        )
+    return work
 
 
 def _hidden(layer: nn.Module, batch: Batch) -> Tensor:

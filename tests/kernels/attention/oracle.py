@@ -92,6 +92,6 @@ def relaxed_gradient(
 def dropout_factors(key, shape, p):
     """The documented mask for a Philox key, (B, H, n, n), in NumPy's unsigned integers."""
     b, h, i, j = np.indices(shape, dtype=np.uint64)
-    counter = philox([i, j // 8, h, b], key.tolist())
-    bits = np.choose((j % 8 // 2).astype(int), counter) >> (j % 2 * 16) & 0xFFFF
+    own, other = (philox([x, 0 * x, h, b], key.tolist())[side] | 1 for side, x in enumerate((i, j)))
+    bits = ((own * other).astype(np.uint32).view(np.int32) >> 16) + 32768
     return torch.from_numpy((bits >= round(p * 65536)) / (1 - p))

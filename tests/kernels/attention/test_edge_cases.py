@@ -170,3 +170,13 @@ def test_bad_indices(target, name, value, message):
             case.run(target)
     else:  # not refused, which would wait for the GPU, but it must not fault
         assert case.run(target)["out"].shape == case.query.shape
+
+
+def test_dropout_is_unrelated_between_queries_and_between_keys(target):
+    zeros = torch.zeros(1, 1, 128, 128, device=target.device)
+    value, slots = torch.eye(128).to(zeros)[None, None], torch.arange(128)[None].to(zeros.device)
+    args = (zeros, zeros, value, slots, zeros[0, :, 0, :1], None, 0.5)
+    signs = 2.0 * (permuted_attention(*args, backend=target.backend)[0, 0] > 0) - 1
+    for agreement in (signs @ signs.T, signs.T @ signs):  # each is a sum of 128 fair signs
+        scores = agreement[~value[0, 0].bool()] / 128**0.5
+        assert scores.std().item() == pytest.approx(1, abs=0.05) and scores.abs().max() < 5

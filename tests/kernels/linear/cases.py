@@ -10,6 +10,11 @@ STEPS = {
     "relu": (("bias",), {"relu": True}),
     "relu-dropout": (("bias",), {"relu": True, "dropout_p": 0.3, "input_dropout_p": 0.1}),
     "residual": (("bias", "residual"), {"dropout_p": 0.2}),
+    "gelu": (("bias",), {"gelu": True, "dropout_p": 0.2}),
+    "pre-norm": (
+        ("input_norm_weight", "input_norm_bias"),
+        {"gelu": True, "input_dropout_p": 0.3, "eps": 0.1},
+    ),
     "norm": (("norm_weight",), {"eps": 0.1}),
     "all": (
         ("bias", "residual", "norm_weight", "norm_bias"),
@@ -22,6 +27,7 @@ def make(steps, rows=(3, 7), width=20, out=24, device="cpu"):
     """Leaves by name, and options. Products of eighths are exact: none crosses the ReLU's kink."""
     names, options = STEPS[steps]
     shapes = {"input": (*rows, width), "weight": (out, width), "residual": (*rows, out)}
+    shapes |= {"input_norm_weight": width, "input_norm_bias": width}
     leaves = {name: torch.randn(shapes.get(name, out)) for name in ("input", "weight", *names)}
     if options.get("relu"):
         leaves = {name: (8 * x).round() / 8 for name, x in leaves.items()}
@@ -58,17 +64,23 @@ def factors(target, input_shape, shape, input_dropout_p, dropout_p):
     return found
 
 
+def normalised(x, weight, bias, eps):
+    if weight is None:
+        return x
+    x = x - x.mean(-1, keepdim=True)
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight + bias
+
+
 def oracle(
     input, weight, bias=0, *, input_dropout_p=0, relu=False, dropout_p=0, residual=0,
-    norm_weight=None, norm_bias=0, eps=1e-5, mask=None, target,
+    norm_weight=None, norm_bias=0, eps=1e-5, mask=None, gelu=False, input_norm_weight=None,
+    input_norm_bias=0, target,
 ):  # fmt: skip
     shape = (*input.shape[:-1], len(weight))
     before, after = factors(target, input.shape, shape, input_dropout_p, dropout_p)
-    x = input * before.to(input)
+    x = normalised(input, input_norm_weight, input_norm_bias, eps) * before.to(input)
     x = torch.einsum("...i,oi->...o", x, weight) + bias
     x = x.clamp(min=0) if relu else x
-    x = x * after.to(x) + residual
-    if norm_weight is not None:
-        x = x - x.mean(-1, keepdim=True)
-        x = x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * norm_weight + norm_bias
+    x = x * (1 + torch.erf(x / 2**0.5)) / 2 if gelu else x
+    x = normalised(x * after.to(x) + residual, norm_weight, norm_bias, eps)
     return x if mask is None else x * mask.cpu()[..., None]

@@ -33,6 +33,9 @@ reference = functools.partial(fused_linear, backend="reference")
         ({"mask": torch.ones(3, 7)}, "mask has dtype torch.float32"),
         ({"mask": torch.ones(7).bool()}, r"mask has shape \(7,\)"),
         ({"relu": True}, "relu is True"),
+        ({"gelu": True}, "gelu is True"),
+        ({"input_norm_weight": torch.ones(24)}, r"input_norm_weight has shape \(24,\)"),
+        ({"input_norm_bias": torch.ones(20)}, "input_norm_weight is None"),
         ({"dropout_p": 1.5}, "dropout_p is 1.5"),
         ({"input_dropout_p": "0.1"}, "input_dropout_p is '0.1'"),
         ({"eps": math.nan}, "eps is nan"),
@@ -61,7 +64,8 @@ def test_each_call_drops_afresh():
 def test_opcheck(relu):
     leaves, _ = make("relu" if relu else "all")
     names = ("input", "weight", "bias", "residual", "norm_weight", "norm_bias")
-    rest = (torch.rand(3, 7) < 0.5, draw_key(torch.device("cpu")), 0.1, relu, 0.2, 1e-5)
+    rest = (None, None, torch.rand(3, 7) < 0.5, draw_key(torch.device("cpu")), 0.1, relu, 0.2, 1e-5)
+    rest += (False, None)
     opcheck("fused_linear", "cpu", *map(leaves.get, names), *rest)
 
 
@@ -85,7 +89,7 @@ def test_compiles_with_a_weight_of_any_size():
 def test_a_graph_traced_without_gradients_refuses_them():
     leaves, _ = make("norm")
     x, weight, norm_weight = leaves.values()
-    rest = (None, None, None, 0.0, False, 0.0, 1e-5, False)
+    rest = (*[None] * 5, 0.0, False, 0.0, 1e-5, False, None, False)
     out, _ = torch.ops.bayes_kernels_cpu.fused_linear(x, weight, None, None, norm_weight, *rest)
     with pytest.raises(RuntimeError, match="traced with gradients off"):
         out.sum().backward()

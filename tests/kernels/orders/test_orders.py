@@ -7,7 +7,13 @@ from statistics import NormalDist
 import pytest
 import torch
 
-from bayes_kernels._private import jittered_orders, matched_orders, repeated_orders
+from bayes_kernels._private import (
+    Orders,
+    jittered_orders,
+    learned_orders,
+    matched_orders,
+    repeated_orders,
+)
 from tests.backends import on, opcheck
 from tests.kernels.philox import philox
 
@@ -121,3 +127,32 @@ def test_long_sequences_and_large_blocks_equal_the_reference(target):
 def test_opcheck():
     mask = torch.rand(2, 9) < 0.5
     opcheck("draw_orders", "cpu", torch.ones(4), torch.randn(3, 4, 4), mask, "fixed", 3, 9, 0.0)
+
+
+@on("learned_orders")
+@pytest.mark.parametrize("seed", [0, 3, 5])
+@pytest.mark.parametrize("block", [1, 9])
+def test_learned(target, seed, block):
+    solve = pytest.importorskip("scipy.optimize").linear_sum_assignment
+    (k, n, mask), key = draw_sizes(seed, target), torch.randint(2**32, (2,))
+    scores, upstream = torch.randn(2, k, block, block).mT
+    ours, tau = scores.to(target.device).requires_grad_(), torch.tensor(0.7, device=target.device)
+    *found, relaxed = learned_orders(ours, key.to(target.device), tau, n, mask, target.backend)
+    tau.fill_(5)  # as annealing may
+    (grad,) = torch.autograd.grad(relaxed, ours, upstream.to(target.device))
+
+    def gumbel(m, i, j):
+        word = philox([j, i // 4, m, 0], key.tolist())[i % 4]
+        return -math.log(-math.log(((word >> 9) + 0.5) / 2**23))
+
+    noise = [[[gumbel(m, i, j) for j in range(block)] for i in range(block)] for m in range(k)]
+    logs = noisy = (scores.detach().double() + torch.tensor(noise)).requires_grad_()
+    slots = [solve(x, maximize=True)[1].tolist() for x in noisy.detach()]
+    assert_orders(Orders(*found), in_blocks(slots, n), mask)
+    assert torch.equal(relaxed.cpu(), torch.eye(block).expand(k, -1, -1))
+    logs = logs / 0.7
+    for _ in range(20):
+        logs = logs.log_softmax(2).log_softmax(1)
+    product = logs.exp() @ torch.eye(block).double()[torch.tensor(slots)].mT
+    (exact,) = torch.autograd.grad(product, noisy, upstream.double())
+    torch.testing.assert_close(grad.cpu(), exact.float(), atol=1e-5, rtol=1e-4)

@@ -19,11 +19,14 @@ class Rows:
         mean = np.average(self.rows, 0, self.weights)
         return mean, np.atleast_2d(np.cov(self.rows.T, aweights=self.weights, bias=True))
 
-    def distances(self, rows):
+    def renew_metric(self):
         mean, covariance = self.moments()
         ridge = 1e-3 * covariance.trace() / len(mean) + 1e-12 * (np.mean(mean**2) + 1e-12)
-        solved = np.linalg.solve(covariance + ridge * np.eye(len(mean)), (rows - mean).T)
-        return ((rows - mean).T * solved).mean(0)
+        self.metric = covariance + ridge * np.eye(len(mean))
+
+    def distances(self, rows):
+        centred = (rows - self.moments()[0]).T
+        return (centred * np.linalg.solve(self.metric, centred)).mean(0)
 
     def deviations(self, logs):
         if not len(self.rows):
@@ -47,6 +50,7 @@ class State:
 
     def __init__(self, d):
         self.streams, self.levels = [Rows(d), Rows(d)], [Rows(1) for _ in range(4)]
+        self.stale = 0
 
     def log_distances(self, samples):
         each = [self.streams[1].distances(x) for x in samples]
@@ -63,6 +67,11 @@ class State:
         both = np.stack([x.mean(0) for x in samples]), np.concatenate(samples)
         for stream, rows in zip(self.streams, both, strict=True):
             stream.add(picked(rows), len(rows))
+        self.stale += max(len(x) / y.weights.sum() for x, y in zip(both, self.streams, strict=True))
+        if self.stale > 0.29:
+            self.stale = 0
+            for stream in self.streams:
+                stream.renew_metric()
 
     def scores(self, samples, estimates):
         """Pairs of the total and the distance's score."""

@@ -40,7 +40,7 @@ def for_oracle(tokens, real, estimate, token_estimate):
 def test_the_state_and_the_scores(target, batch, n, d, rank, shift):
     state, exact = torch.zeros(state_size(d), device=target.device), oracle.State(d)
     mixing = torch.randn(rank, d) / math.sqrt(rank)
-    for step in range(5):
+    for step in range(8):  # the last few do not all renew the whitening
         tensors = draw(batch, n, mixing, shift)
         if step < 2:  # the heads have not trained yet
             tensors = (*tensors[:2], *(0 * x for x in tensors[2:]))

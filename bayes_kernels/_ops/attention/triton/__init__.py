@@ -10,17 +10,13 @@ from bayes_kernels._runtime.triton import DEVICE, DTYPES, on_device_of, why_miss
 __all__ = ["DEVICE", "DTYPES", "backward", "forward", "saved_layout", "why_missing"]
 
 
-def forward(p: Problem, out: Tensor, var: Tensor | None, saved: Tensor) -> Tensor | None:
-    """Returns 1 for each (sample, head, pass, tile of queries) that took the direct formula.
-
-    It returns None where the sequence is so short that all do.
-    """
+def forward(p: Problem, out: Tensor, var: Tensor | None, saved: Tensor) -> None:
     from bayes_kernels._ops.attention.triton import launch
 
     if p.positions.is_cpu:
         check_index_values(p.positions, p.ranks)
     with on_device_of(p.query):
-        return launch.forward(p, out, var, saved)
+        launch.forward(p, out, var, saved)
 
 
 def backward(

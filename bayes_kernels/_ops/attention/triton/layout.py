@@ -1,4 +1,4 @@
-"""What the kernels take: their structs of arguments, their tile sizes and the saved tables."""
+"""What the kernels take: their structs of arguments, their constants and the saved tables."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,12 +8,21 @@ from torch import Tensor
 
 from bayes_kernels._ops.attention.problem import Problem
 from bayes_kernels._runtime.op import Layout
-from bayes_kernels._runtime.triton import ceil_div, dot_precision, next_power_of_two
+from bayes_kernels._runtime.triton import (
+    ceil_div,
+    dot_precision,
+    is_interpreted,
+    next_power_of_two,
+)
+from bayes_kernels._runtime.tuning import Tiles
 
-# The length from which the passes share their far field.
-SHARE_FROM = 1024
-# Gathering one near key for each query is taken to cost as much as this many keys of a sweep.
+# Gathering one near key for each query costs about as much as this many keys of a window.
 GATHER_COST = 32
+# Below this length no window is wide enough to repay the gathers' code and registers.
+GATHER_FROM = 1024
+PLAN_SIZE = 16
+_WIDEST_HELD = 128
+_USUAL_MOVE = 6  # slots, by which a tile's window may pass R and still be held
 
 
 class Strided(NamedTuple):
@@ -32,11 +41,13 @@ class Inputs(NamedTuple):
     key: Strided
     value: Strided
     bias: Strided  # one row
-    order: Strided  # three rows: each token's slot, each slot's token, each token's reach
+    gentle: Strided  # one entry: whether the head's bias can be applied as a factor
+    order: Strided  # three rows: each token's slot, each slot's token, and R - slot: the origin
+    plan: Strided  # a row for each tile: see prepare.py
     key_mask: Strided  # one row, added to the scores: -inf for a key that no query sees
     pair_mask: Strided
     query_mask: Strided  # one row
-    dropout_key: Any
+    words: Strided  # two rows, for dropout: each token's as a query, and as a key
 
 
 class Scalars(NamedTuple):
@@ -47,12 +58,11 @@ class Scalars(NamedTuple):
 
     heads: Any
     n: Any
-    odd_tiles: Any  # 2 * tiles + 1, which is neither. Dividing n in a kernel costs a register
+    odd_tiles: Any  # 2 * tiles + 1, which is neither
     passes: Any
     radius: Any
-    margin: Any  # a query's window holds every key up to this many tokens away
     scale: Any
-    keep_from: Any  # the dropout threshold
+    keep_above: Any  # a weight is kept if the product of its words is above this
     keep_scale: Any
 
 
@@ -63,23 +73,32 @@ class Head(NamedTuple):
     key: Strided
     value: Strided
     bias: Strided
+    gentle: Strided
     order: Strided
+    plan: Strided
     key_mask: Strided
     pair_mask: Strided
     query_mask: Strided
-    seed: Any
+    words: Strided
     b: Any
     h: Any
     s: Scalars
 
 
-class Upstream(NamedTuple):
-    """What the first backward launch leaves for the second. The far field is pass number k."""
+class Far(NamedTuple):
+    """Each query's softmax over its far field, which the backward pass starts from."""
 
-    stats: Strided  # three rows: the top score, 1 / the sum of weights, output . its gradient
+    output: Strided
+    stats: Strided  # two rows: the top score, and the sum of weights
+
+
+class Upstream(NamedTuple):
+    """What the first backward launch leaves for the others. The far field is pass number k."""
+
+    stats: Strided  # three rows: see slopes.Stats
     grad: Strided  # of each pass's output
     far_grad: Strided
-    direct: Strided  # one row: 1 for each tile of queries that took the direct formula
+    direct: Strided  # one row: 1 for each tile of queries whose strays would cancel
 
 
 class Config(NamedTuple):
@@ -89,61 +108,81 @@ class Config(NamedTuple):
     padded_d: int
     precision: str
     unit: float  # scores are held times this
-    table: int  # the size of the bias table on the chip, or 0 if the band is too wide for one
+    late_scale: bool  # whether the top of the scaled scores is the scaled top of the products
+    table: int  # the size of the bias table on the chip, or 0 if it is read from memory
+    shuffles: bool  # whether the lanes of a warp hold that table
     causal: bool
     dropout: bool
     key_mask: bool
     pair_mask: bool
+    planned_mask: bool  # whether the plan knows the mask: one of keys, which the heads share
     query_mask: bool
-    shared: bool  # whether there is a far field
-    gather: bool  # whether near keys in it are gathered; if not, they force the direct formula
-    ragged: bool  # whether a tile of it can hold a key that does not count
-    rows: int  # queries in a tile
-    cols: int  # keys in a far tile; it divides `rows`
-    step: int  # keys in a tile of the direct formula; it divides `cols` and `shift`
-    shift: int  # tiles of queries start this early, so that their windows are whole far tiles
-    stages: int
+    straddles: bool  # whether a far tile may lie on both sides of the window: fewer, dearer tiles
+    gather: bool  # whether a sample with wide windows gathers its strays instead
+    rows: int  # tokens that a program owns
+    step: int  # tokens in a tile of the window
+    held: int  # a window of up to so many keys stays in registers
+    cols: int  # tokens in a tile of the far field
 
 
-def configure(p: Problem) -> Config:
+def configure(p: Problem, tiles: Tiles) -> Config:
     _, _, n, d = p.query.shape
-    padded_d, width = max(16, next_power_of_two(d)), p.bias.shape[1]
-    half, precision = p.query.dtype != torch.float32, dot_precision(p.query.dtype)
-    shared = n >= SHARE_FROM and 2 * width <= n
-    row_bytes = padded_d * p.query.element_size()
-    cols = 64 if row_bytes <= 256 and (half or precision == "tf32") else 32
+    padded_d, width, rows = padded_size(p), p.bias.shape[1], tile_rows(p)
+    half = p.query.dtype != torch.float32
     # Base 2 saves a product for each score, but rounds it, and would overflow a mask of finfo.min.
     base_two = half and (p.mask is None or p.mask.dtype == torch.bool)
+    table = max(32, next_power_of_two(width)) if width < 256 and tiles.lookup != "load" else 0
+    step = max(rows // 2, 16)
+    held = step * ceil_div(rows + 2 * aligned(width // 2 + _USUAL_MOVE), step)
+    # Beside the window's weights, the variance keeps four tiles of outputs, and the mean one.
+    fits = padded_d * (1 if half else 2) <= (128 if p.reduce == "mean" else 64)
     return Config(
         d=d,
         padded_d=padded_d,
-        precision=precision,
+        precision=dot_precision(p.query.dtype),
         unit=math.log2(math.e) if base_two else 1.0,
-        table=max(32, next_power_of_two(width)) if width < 256 else 0,
+        late_scale=base_two and p.scale > 0,
+        table=table,
+        shuffles=table == 32 and tiles.lookup == "shuffle" and not is_interpreted(),
         causal=p.is_causal,
         dropout=p.dropout_key is not None,
         key_mask=p.mask is not None,
-        pair_mask=p.mask is not None and p.mask.shape[2] > 1 and p.mask.stride(2) != 0,
+        pair_mask=has_pair_mask(p),
+        planned_mask=_has_planned_mask(p),
         query_mask=p.query_mask is not None,
-        shared=shared,
-        gather=shared and width * GATHER_COST <= n,
-        ragged=shared and (p.mask is not None or n % cols != 0),
-        rows=2 * cols if shared and row_bytes <= 128 and half else cols,
-        cols=cols,
-        step=cols // 2,
-        shift=cols // 2 if shared else 0,
-        stages=3 if row_bytes <= 128 else 2 if row_bytes <= 512 else 1,
+        straddles=n < GATHER_FROM,
+        gather=n >= GATHER_FROM and width * GATHER_COST <= n,
+        rows=rows,
+        step=step,
+        held=held if fits and held <= _WIDEST_HELD else 0,
+        cols=tiles.width,
     )
 
 
-def margin(radius: int, config: Config) -> int:
-    """Room for the band, and for tokens that move a few slots."""
-    wanted = radius + config.cols // 8
-    return config.shift + config.cols * max(ceil_div(wanted - config.shift, config.cols), 0)
+def tile_rows(p: Problem) -> int:
+    """Not tuned, since the windows and the saved tables depend on it."""
+    row_bytes = p.query.shape[3] * p.query.element_size()
+    return 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
+
+
+def padded_size(p: Problem) -> int:
+    return max(16, next_power_of_two(p.query.shape[3]))
+
+
+def has_pair_mask(p: Problem) -> bool:
+    return p.mask is not None and p.mask.shape[2] > 1 and p.mask.stride(2) != 0
+
+
+def _has_planned_mask(p: Problem) -> bool:
+    return p.mask is not None and p.mask.shape[1] == 1 and not has_pair_mask(p)
+
+
+def row_length(n: int) -> int:
+    """Of a table by token. A window may reach past n unmasked, and no stride needs a new kernel."""
+    return aligned(n + _WIDEST_HELD)
 
 
 def aligned(length: int) -> int:
-    """The length of a table's row. Its strides then need no new kernel when B or n changes."""
     return 16 * ceil_div(length, 16)
 
 
@@ -156,29 +195,43 @@ def strided(x: Tensor) -> Strided:
 class Saved(NamedTuple):
     """Views of the one tensor that forward hands to backward. Those not needed are empty."""
 
-    mean: Tensor  # of the passes in fp32, for the gradient of the variance
+    far_output: Tensor
+    far_stats: Tensor
     key_mask: Tensor
+    gentle: Tensor
     order: Tensor
+    plan: Tensor
+    words: Tensor
     by_rank: Tensor  # each rank's token. Last, because backward may drop `relaxed`
 
 
-def _saved_shapes(p: Problem) -> list[tuple[int, ...]]:
-    batch, row = p.query.shape[0], aligned(p.query.shape[2])
+def _saved_shapes(p: Problem, for_backward: bool) -> list[tuple[int, ...]]:
+    """In 32-bit words. Each is a multiple of 16, so that all stay aligned."""
+    batch, heads, n, _ = p.query.shape
+    row, tiles = row_length(n), ceil_div(n, tile_rows(p))
+    shared = p.positions.shape[1] == 1 and p.query_mask is None
+    shared &= not _has_planned_mask(p) or len(p.mask) == 1  # type: ignore[arg-type]
+    whole = batch * for_backward, heads
     return [
-        tuple(p.query.shape) if p.reduce == "mean_var" else (0,),
-        (0,) if p.mask is None else (*p.mask.shape[:2], 1, row),
+        (*whole, tiles * tile_rows(p), padded_size(p) * p.query.element_size() // 4),
+        (*whole, 2, tiles * tile_rows(p)),
+        (*((1, 1) if p.mask is None else p.mask.shape[:2]), 1, row),
+        (heads, 1, PLAN_SIZE),
         (*p.positions.shape[:2], 1, 3, row),
+        (1 if shared else batch, 1, tiles, PLAN_SIZE),
+        (0,) if p.dropout_key is None else (batch, heads, 2, row),
         (0,) if p.ranks is None else (batch, 1, 1, row),
     ]
 
 
-def saved_layout(p: Problem) -> Layout:
-    return Layout((sum(map(math.prod, _saved_shapes(p))),), torch.int32)
+def saved_layout(p: Problem, for_backward: bool) -> Layout:
+    return Layout((sum(map(math.prod, _saved_shapes(p, for_backward))),), torch.int32)
 
 
-def unpack(p: Problem, saved: Tensor) -> Saved:
-    shapes = _saved_shapes(p)
+def unpack(p: Problem, saved: Tensor, for_backward: bool) -> Saved:
+    shapes = _saved_shapes(p, for_backward)
     sizes = [math.prod(shape) for shape in shapes]
     parts = saved.split_with_sizes([*sizes, len(saved) - sum(sizes)])
-    mean, key_mask, order, by_rank = map(Tensor.view, parts, shapes)
-    return Saved(mean.view(torch.float32), key_mask.view(torch.float32), order, by_rank)
+    output, stats, key_mask, *rest = map(Tensor.view, parts, shapes)
+    floats = output.view(p.query.dtype), stats.view(torch.float32), key_mask.view(torch.float32)
+    return Saved(*floats, *rest)

@@ -1,102 +1,93 @@
 """Partial sums of the gradients of `bias` and `relaxed`.
 
 Both sum over many samples and tokens. Each program takes every `parts`-th item and writes a row
-of its own, and `sum_parts` adds the rows in a fixed order: the result is the same in every run.
+of its own, and `sum_parts` adds the rows. Neither kernel needs the windows.
 """
 
 import math
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from bayes_kernels._ops.attention.problem import RELAXED_LOG_CAP
+from bayes_kernels._ops.attention.triton.bias import EXCESS, TERM, bias_at, bias_table, bias_tile
 from bayes_kernels._ops.attention.triton.layout import Head, Inputs, Scalars, Strided, Upstream
+from bayes_kernels._ops.attention.triton.prepare import LAST_SLOT
 from bayes_kernels._ops.attention.triton.slopes import (
     Stats,
-    as_column,
     load_stats,
-    pulls_of,
     select_upstream,
-    weights_of,
+    stats_along,
 )
 from bayes_kernels._ops.attention.triton.tiles import (
-    INF,
+    AS_KEY,
+    AS_QUERY,
+    ORIGIN,
     SLOT,
     TOKEN,
     address,
-    any_of,
-    bias_at,
+    dropped,
+    exp,
     in_head,
     in_pass,
+    inverse,
     is_query,
-    kept_pairs,
     key_terms,
     load_rows,
     look_up,
     products,
     select_head,
     to_scores,
+    words_of,
 )
+from bayes_kernels._ops.attention.triton.windows import planned
+from bayes_kernels._runtime.triton_parts import INF, any_of
 
-LOG_CAP, CAP = tl.constexpr(RELAXED_LOG_CAP), tl.constexpr(math.exp(RELAXED_LOG_CAP))
-SUM_TILE = tl.constexpr(32)
-
-
-class Parts(NamedTuple):
-    """A launch takes these fields one by one, so that the counts can be left unspecialised."""
-
-    ptr: Any  # (parts, size), contiguous
-    parts: Any
-    size: Any
-    programs: Any  # that fill it
+CAP = tl.constexpr(math.exp(RELAXED_LOG_CAP))
+RUN = tl.constexpr(64)  # slots in an item of the bias's gradient
 
 
 @triton.jit
 def _gathered_tile(
-    x: Head, upstream: Upstream, m: tl.tensor, i: tl.tensor, j: tl.tensor, C: tl.constexpr
+    x: Head, up: Upstream, m: tl.tensor, i: tl.tensor, j: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, Stats]:
-    """Unbiased scores, pulls and statistics of any queries against any keys; -1 is no token."""
-    up = select_upstream(upstream, x)
+    """Unbiased scores, gradient . value and statistics of any queries and keys; -1 is no token."""
     terms, real = key_terms(x, j, C), is_query(x, i, C)
-    stats = as_column(load_stats(up, m, i, real, C))
-    dots = products(load_rows(x.query, i, real, C), load_rows(x.key, j, terms != -INF, C), C)
+    seen = terms != -INF
+    dots = products(load_rows(x.query, i, real, C), load_rows(x.key, j, seen, C), C)
     scores = to_scores(x, dots, i[:, None], j[None, :], terms[None, :], False, C)
-    grad = load_rows(in_pass(up.grad, m), i, real, C)
-    dots = products(grad, load_rows(x.value, j, terms != -INF, C), C)
-    return scores, pulls_of(x, dots, kept_pairs(x, i[:, None], j[None, :], C), stats, C), stats
+    dots = products(load_rows(in_pass(up.grad, m), i, real, C), load_rows(x.value, j, seen, C), C)
+    words, others = words_of(x, AS_QUERY, i, real, C), words_of(x, AS_KEY, j, seen, C)
+    dots = dropped(x, dots, words[:, None], others[None, :], C)
+    return scores, dots, stats_along(load_stats(up, m, i, real), 0)
 
 
-@triton.jit
-def bias_part(
-    inputs: Inputs, s: Scalars, up: Upstream, out: Parts,
-    batch: tl.tensor, program: tl.tensor, C: tl.constexpr,
+@triton.jit(do_not_specialize=["parts", "batch"])
+def bias_parts(
+    inputs: Inputs, s: Scalars, upstream: Upstream, out: tl.tensor, parts: tl.tensor,
+    batch: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head and C.step offsets. In the order of slots, each offset is a diagonal of a tile."""
-    width = 2 * s.radius + 1
-    part, h = program % out.parts, program // out.parts % s.heads
-    first = program // out.parts // s.heads * C.step  # in the bias
-    rows, cols = tl.arange(0, C.step), tl.arange(0, 2 * C.step)
-    offsets = first - s.radius + cols[None, :] - rows[:, None]
-    bias = C.unit * bias_at(select_head(inputs, s, h, C), offsets)
-    tiles = tl.cdiv(s.n, C.step)
-    slopes = tl.full((C.step, 2 * C.step), 0.0, tl.float32)
-    for item in tl.range(part, batch * s.passes * tiles, out.parts, num_stages=1):
-        m, start = item // tiles % s.passes, item % tiles * C.step
-        x = select_head(inputs, s, item // tiles // s.passes * s.heads + h, C)
-        i = look_up(x, m, TOKEN, start + rows)
-        j = look_up(x, m, TOKEN, start + first - s.radius + cols)
-        scores, pulls, stats = _gathered_tile(x, up, m, i, j, C)
-        slopes += weights_of(scores + bias, stats, C) * pulls
-    diagonals = tl.gather(slopes, rows[:, None] + rows[None, :], 1)
-    row = out.ptr + part.to(tl.int64) * out.size + h.to(tl.int64) * width
-    tl.store(row + first + rows, tl.sum(diagonals, 0), mask=first + rows < width)
-
-
-@triton.jit
-def _expm1(b: tl.tensor) -> tl.tensor:
-    series = b * (1 + b * (1 / 2 + b * (1 / 6 + b * (1 / 24 + b * (1 / 120)))))
-    return tl.where(tl.abs(b) < 0.1, series, tl.exp(b) - 1)
+    """One head and C.cols + 1 offsets. In the order of slots, an offset is a tile's diagonal."""
+    inputs, upstream = Inputs(*inputs), Upstream(*upstream)  # see prepare_tables
+    TILES: tl.constexpr = RUN // C.cols
+    width, runs = 2 * s.radius + 1, tl.cdiv(s.n, RUN)
+    part, h = tl.program_id(0) % parts, tl.program_id(0) // parts % s.heads
+    first = tl.program_id(0) // parts // s.heads * (C.cols + 1)  # in the bias
+    rows, cols = tl.arange(0, C.cols), tl.arange(0, 2 * C.cols)
+    bias = bias_at(select_head(inputs, s, h), first + cols[None, :] - rows[:, None], TERM, C)
+    slopes = tl.zeros((C.cols, 2 * C.cols), tl.float32)
+    for item in range(part, batch * runs, parts):
+        x, begin = select_head(inputs, s, item // runs * s.heads + h), item % runs * RUN
+        up = select_upstream(upstream, x)
+        for step in range(tl.where(begin < planned(x, 0, LAST_SLOT), TILES * s.passes, 0)):
+            m, start = step // TILES, begin + tl.cast(step, tl.int32) % TILES * C.cols
+            i = look_up(x, m, TOKEN, start + rows)
+            j = look_up(x, m, TOKEN, start + first - s.radius + cols)
+            scores, dots, stats = _gathered_tile(x, up, m, i, j, C)
+            slopes += exp(scores + bias - stats.top, C) * (stats.norm * dots - stats.delta)
+    diagonals = tl.gather(slopes, tl.minimum(rows[:, None] + cols[None, :], 2 * C.cols - 1), 1)
+    row = out + (part.to(tl.int64) * s.heads + h) * width + first
+    tl.store(row + cols, tl.sum(diagonals, 0), mask=(cols <= C.cols) & (first + cols < width))
 
 
 @triton.jit
@@ -110,62 +101,75 @@ def _ranked(
 
 
 @triton.jit
-def relaxed_part(
-    inputs: Inputs, s: Scalars, up: Upstream, by_rank: Strided, size: tl.tensor, out: Parts,
-    batch: tl.tensor, program: tl.tensor, C: tl.constexpr,
-) -> None:  # fmt: skip
-    """One tile of one pass: the slope for putting each `mover` in the slot of each `holder`.
-
-    There the mover would get the holder's band towards all `others` of their block. Even parts
-    count that with the mover as the query, and odd parts with it as the key.
-    """
-    tiles, blocks = tl.cdiv(size, C.step), tl.cdiv(s.n, size)
-    part, tile = program % out.parts, program // out.parts
-    as_key, m = part % 2 == 1, tile // tiles // tiles
-    rows = tile // tiles % tiles * C.step + tl.arange(0, C.step)
-    cols = tile % tiles * C.step + tl.arange(0, C.step)
-    total = tl.full((C.step, C.step), 0.0, tl.float32)
-    for item in range(part // 2, batch * s.heads * blocks, out.parts // 2):
-        x, block = select_head(inputs, s, item // blocks, C), item % blocks
-        movers = _ranked(x, by_rank, block, size, rows)
-        holders = _ranked(x, by_rank, block, size, cols)
-        for start in range(0, tl.minimum(size, s.n), C.step):
-            others = _ranked(x, by_rank, block, size, start + tl.arange(0, C.step))
-            offsets = look_up(x, m, SLOT, others)[:, None] - look_up(x, m, SLOT, holders)[None, :]
-            band = _expm1(tl.minimum(bias_at(x, tl.where(as_key, -offsets, offsets)), LOG_CAP))
-            band = tl.where((others[:, None] >= 0) & (holders[None, :] >= 0), band, 0.0)
-            if any_of(band != 0):
-                i, j = tl.where(as_key, others, movers), tl.where(as_key, movers, others)
-                scores, pulls, stats = _gathered_tile(x, up, m, i, j, C)
-                slopes = tl.minimum(weights_of(scores, stats, C), CAP) * pulls
-                slopes = tl.where(as_key, tl.trans(slopes), slopes)
-                total = tl.dot(slopes, band, total, input_precision=C.precision)
-    index = (m.to(tl.int64) * size + rows[:, None]) * size + cols[None, :]
-    inside = (rows[:, None] < size) & (cols[None, :] < size)
-    tl.store(out.ptr + part.to(tl.int64) * out.size + index, total, mask=inside)
+def _factor_slopes(
+    x: Head, up: Upstream, m: tl.tensor, i: tl.tensor, j: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """The slope in the factor by which a pass multiplies each unbiased weight."""
+    scores, dots, stats = _gathered_tile(x, up, m, i, j, C)
+    weights = tl.minimum(exp(scores - stats.top, C) * stats.norm, CAP)
+    return weights * (dots - stats.delta * inverse(stats.norm))
 
 
 @triton.jit
-def _sum_columns(source: Parts, target: tl.tensor, weight: tl.tensor, tile: tl.tensor) -> None:
-    cols = tile.to(tl.int64) * SUM_TILE + tl.arange(0, SUM_TILE)
-    total = tl.zeros((SUM_TILE, SUM_TILE), tl.float32)
-    for start in range(0, source.parts, SUM_TILE):
-        rows = (start + tl.arange(0, SUM_TILE)).to(tl.int64)[:, None]
-        inside = (rows < source.parts) & (cols[None, :] < source.size)
-        total += tl.load(source.ptr + rows * source.size + cols[None, :], mask=inside, other=0.0)
-    tl.store(target + cols, weight * tl.sum(total, 0), mask=cols < source.size)
+def _excess(x: Head, m: tl.tensor, i: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """That factor less 1. Where there is no token, the index is far outside the band."""
+    origins = tl.where(i >= 0, look_up(x, m, ORIGIN, i), -(2**30))
+    slots = tl.where(j >= 0, look_up(x, m, SLOT, j), -(2**30))
+    return bias_tile(x, bias_table(x, EXCESS, C), origins[:, None], slots[None, :], EXCESS, C)
 
 
-@triton.jit(do_not_specialize=["bias_parts", "relaxed_parts"])
-def sum_parts(
-    bias_ptr: tl.tensor, bias_parts: tl.tensor, bias_size: tl.tensor, grad_bias: tl.tensor,
-    relaxed_ptr: tl.tensor, relaxed_parts: tl.tensor, relaxed_size: tl.tensor,
-    grad_relaxed: tl.tensor, weight: tl.tensor,
+@triton.jit
+def _narrowed(x: Head, tile: tl.tensor) -> tl.tensor:
+    """fp16 lacks the range, so its tiles stay in fp32."""
+    return tile.to(tl.bfloat16) if x.query.ptr.dtype.element_ty == tl.bfloat16 else tile
+
+
+@triton.jit(do_not_specialize=["parts", "batch"])
+def relaxed_parts(
+    inputs: Inputs, s: Scalars, upstream: Upstream, by_rank: Strided, size: tl.tensor,
+    out: tl.tensor, parts: tl.tensor, batch: tl.tensor, WHOLE: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    bias = Parts(bias_ptr, bias_parts, bias_size, 0)
-    relaxed = Parts(relaxed_ptr, relaxed_parts, relaxed_size, 0)
-    bias_tiles = tl.cdiv(bias.size, SUM_TILE)
-    if tl.program_id(0) < bias_tiles:
-        _sum_columns(bias, grad_bias, weight, tl.program_id(0))
-    else:
-        _sum_columns(relaxed, grad_relaxed, weight, tl.program_id(0) - bias_tiles)
+    """One tile of one pass: the slope for putting each `mover` in the slot of each `holder`.
+
+    There the mover would get the holder's band towards all `others` of their block: as a query,
+    and as a key. If one tile is the WHOLE block, the three are the same tokens.
+    """
+    inputs, upstream = Inputs(*inputs), Upstream(*upstream)
+    tiles, blocks = tl.cdiv(size, C.cols), tl.cdiv(s.n, size)
+    # Passes are neighbours, so that they find an item's rows in the cache.
+    m, part = tl.program_id(0) % s.passes, tl.program_id(0) // s.passes % parts
+    tile, span = tl.program_id(0) // s.passes // parts, tl.arange(0, C.cols)
+    rows, cols = tile // tiles * C.cols + span, tile % tiles * C.cols + span
+    total = tl.zeros((C.cols, C.cols), tl.float32)
+    for item in range(part, batch * s.heads * blocks, parts):
+        x, block = select_head(inputs, s, item // blocks), item % blocks
+        up, movers = select_upstream(upstream, x), _ranked(x, by_rank, block, size, rows)
+        if any_of(movers >= 0) if C.key_mask else True:
+            if WHOLE:
+                slopes = _narrowed(x, _factor_slopes(x, up, m, movers, movers, C))
+                band = _narrowed(x, _excess(x, m, movers, movers, C))
+                total = tl.dot(slopes, tl.trans(band), total, input_precision=C.precision)
+                total = tl.dot(tl.trans(slopes), band, total, input_precision=C.precision)
+            else:
+                holders = _ranked(x, by_rank, block, size, cols)
+                for start in tl.range(0, tl.minimum(size, s.n), C.cols, num_stages=1):
+                    others = _ranked(x, by_rank, block, size, start + span)
+                    total = _add_moves(x, up, total, m, movers, holders, others, C)
+    index = ((part.to(tl.int64) * s.passes + m) * size + rows[:, None]) * size + cols[None, :]
+    tl.store(out + index, total, mask=(rows[:, None] < size) & (cols[None, :] < size))
+
+
+@triton.jit
+def _add_moves(
+    x: Head, up: Upstream, total: tl.tensor, m: tl.tensor,
+    movers: tl.tensor, holders: tl.tensor, others: tl.tensor, C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    band = _excess(x, m, holders, others, C)
+    if any_of(band != 0):
+        slopes = _narrowed(x, _factor_slopes(x, up, m, movers, others, C))
+        total = tl.dot(slopes, tl.trans(_narrowed(x, band)), total, input_precision=C.precision)
+    band = _excess(x, m, others, holders, C)
+    if any_of(band != 0):
+        slopes = _narrowed(x, _factor_slopes(x, up, m, others, movers, C))
+        total = tl.dot(tl.trans(slopes), _narrowed(x, band), total, input_precision=C.precision)
+    return total

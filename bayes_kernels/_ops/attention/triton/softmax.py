@@ -1,39 +1,50 @@
-"""The online softmax of one tile of queries: over the far field once, then over each pass."""
+"""The online softmax of one tile of queries: over the far field, and over one pass's window.
+
+A pass that sweeps its window by itself takes any window and any bias. held.py is the usual way.
+"""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from bayes_kernels._ops.attention.triton.bias import TERM, bias_at, bias_table, bias_tile
 from bayes_kernels._ops.attention.triton.layout import Head
 from bayes_kernels._ops.attention.triton.tiles import (
-    INF,
+    AS_KEY,
+    AS_QUERY,
+    ORIGIN,
     SLOT,
     add_product,
-    any_of,
-    bias_at,
-    bias_tile,
     dropped,
+    entries_of,
+    every,
     exp,
-    is_query,
-    kept_pairs,
-    kept_tile,
+    finite,
+    inverse,
+    is_key,
     key_terms,
     load_rows,
-    look_up,
     products,
+    tile_terms,
     to_scores,
+    words_of,
 )
 from bayes_kernels._ops.attention.triton.windows import (
-    Span,
-    may_have_strays,
+    Extent,
+    Run,
+    Window,
+    far_runs,
+    near_run,
     neighbours,
-    past_gap,
     stray_scores,
     stray_terms,
-    whole,
+    tokens_at,
 )
+from bayes_kernels._runtime.triton_parts import INF, any_of
 
+# The kinds of sweep: far tiles that need no mask, the other far tiles, and one pass's window.
+BULK, REST, ONE_PASS = map(tl.constexpr, range(3))
 # The share of the far field's weight that strays must leave. Rounding errors then double at most.
 MIN_REMAINING = tl.constexpr(0.5)
 
@@ -46,6 +57,24 @@ class Softmax(NamedTuple):
     weighted: Any  # (rows, padded_d), of the values
 
 
+@triton.constexpr_function
+def sweep_width(KIND: int, C: Any) -> int:
+    """Without a mask, the rest is only the far field's two ends."""
+    masked = KIND == REST and (C.key_mask or C.query_mask)
+    return C.cols if KIND == BULK else min(C.cols, C.rows) if masked else C.step
+
+
+@triton.constexpr_function
+def is_whole(KIND: int, C: Any) -> bool:
+    return KIND != REST and not (KIND == BULK and C.straddles)
+
+
+@triton.constexpr_function
+def sweep_stages(KIND: int, C: Any) -> int | None:
+    """A loop of a few steps does not repay a pipeline. None takes the kernel's."""
+    return None if KIND in (BULK, ONE_PASS) or (KIND == REST and C.key_mask) else 1
+
+
 @triton.jit
 def _empty(C: tl.constexpr) -> Softmax:
     return Softmax(
@@ -56,35 +85,66 @@ def _empty(C: tl.constexpr) -> Softmax:
 
 
 @triton.jit
-def _finite(top: tl.tensor) -> tl.tensor:
-    return tl.where(top == -INF, 0.0, top)
+def masked_keys(
+    x: Head, j: tl.tensor, last: tl.tensor, KIND: tl.constexpr, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The terms of a tile of keys, and which of them may be read."""
+    if KIND == REST:  # It may end far past the table, or past what a causal mask shows.
+        terms = tl.where(j < last, key_terms(x, j, C), -INF)
+        seen = terms != -INF
+    else:
+        terms, seen = tile_terms(x, j), is_key(x, j, C)
+    return terms, seen
 
 
 @triton.jit
 def _sweep(
-    x: Head, sums: Softmax, q: tl.tensor, i: tl.tensor, keys: Span, m: tl.tensor,
-    FAR: tl.constexpr, C: tl.constexpr,
+    x: Head, sums: Softmax, q: tl.tensor, i: tl.tensor, run: Run, last: tl.tensor, m: tl.tensor,
+    KIND: tl.constexpr, C: tl.constexpr,
 ) -> Softmax:  # fmt: skip
-    """Adds a span of keys: with pass m's bias, or with none if FAR."""
-    WIDTH: tl.constexpr = C.cols if FAR else C.step
+    WIDTH: tl.constexpr = sweep_width(KIND, C)
     top, total, weighted = sums
-    slots = look_up(x, m, SLOT, i)
-    for position in range(keys.first, keys.last - keys.gap, WIDTH):
-        start = past_gap(keys, position)
-        j = start + tl.arange(0, WIDTH)
-        terms = key_terms(x, j, C)
-        dots = products(q, load_rows(x.key, j, terms != -INF, C), C)
-        scores = to_scores(x, dots, i[:, None], j[None, :], terms[None, :], FAR, C)
-        if not FAR:
-            scores += bias_tile(x, look_up(x, m, SLOT, j)[None, :] - slots[:, None], C)
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        base = _finite(new_top)
+    words = words_of(x, AS_QUERY, i, every(i), C)[:, None]
+    if KIND == ONE_PASS:
+        table, origins = bias_table(x, TERM, C), entries_of(x, m, ORIGIN, i)[:, None]
+    for position in tl.range(run.start, run.end, WIDTH, num_stages=sweep_stages(KIND, C)):
+        j = tokens_at(run, position, WIDTH, is_whole(KIND, C))
+        if KIND == BULK:
+            seen = every(j)
+            dots = products(q, load_rows(x.key, j, seen, C), C)
+            scores = dots * (x.s.scale * C.unit)
+            if C.late_scale:
+                new_top = tl.maximum(top, tl.max(dots, 1) * (x.s.scale * C.unit))
+            else:
+                new_top = tl.maximum(top, tl.max(scores, 1))
+            base = new_top
+        else:
+            terms, seen = masked_keys(x, j, last, KIND, C)
+            dots = products(q, load_rows(x.key, j, seen, C), C)
+            scores = to_scores(x, dots, i[:, None], j[None, :], terms[None, :], KIND == REST, C)
+            if KIND == ONE_PASS:
+                scores += bias_tile(x, table, origins, entries_of(x, m, SLOT, j)[None, :], TERM, C)
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            base = finite(new_top)
         weights, decay = exp(scores - base[:, None], C), exp(top - base, C)
         top, total = new_top, total * decay + tl.sum(weights, 1)
-        weights = dropped(weights, kept_tile(x, i, start, WIDTH, C), C)
-        v = load_rows(x.value, j, terms != -INF, C)
-        weighted = add_product(weighted * decay[:, None], weights, v, C)
+        weights = dropped(x, weights, words, words_of(x, AS_KEY, j, seen, C)[None, :], C)
+        weighted = add_product(
+            weighted * decay[:, None], weights, load_rows(x.value, j, seen, C), C
+        )
     return Softmax(top, total, weighted)
+
+
+@triton.jit
+def far_field(
+    x: Head, q: tl.tensor, i: tl.tensor, keys: Extent, w: Window, C: tl.constexpr
+) -> Softmax:
+    bulk, rest = far_runs(keys, w, C)
+    # In the other order, ptxas makes the main loop's products wait for each other.
+    sums = _sweep(x, _empty(C), q, i, rest, keys.last, 0, REST, C)
+    if C.planned_mask or not C.key_mask:
+        sums = _sweep(x, sums, q, i, bulk, keys.last, 0, BULK, C)
+    return sums
 
 
 @triton.jit
@@ -92,56 +152,40 @@ def _add_strays(
     x: Head, far: Softmax, i: tl.tensor, m: tl.tensor, C: tl.constexpr
 ) -> tuple[Softmax, tl.tensor]:
     """Swaps each stray's unbiased weight for its biased one. Also says if any row cancels."""
-    slots = look_up(x, m, SLOT, i)
+    slots, words = entries_of(x, m, SLOT, i), words_of(x, AS_QUERY, i, every(i), C)
     top, total, weighted = far
-    for offset in range(-x.s.radius, x.s.radius + 1):
-        j = neighbours(x, m, slots, offset)
+    for index in tl.range(2 * x.s.radius + 1, num_stages=1):
+        j = neighbours(x, m, slots, index - x.s.radius)
         terms = stray_terms(x, i, j, C)
         scores, _q, _k = stray_scores(x, i, j, terms, C)
-        biased = scores + C.unit * bias_at(x, offset)
+        biased = scores + bias_at(x, index, TERM, C)
         new_top = tl.maximum(top, biased)
-        base = _finite(new_top)
+        base = finite(new_top)
         change, decay = exp(biased - base, C) - exp(scores - base, C), exp(top - base, C)
         top, total = new_top, total * decay + change
-        change = dropped(change, kept_pairs(x, i, j, C), C)
+        change = dropped(x, change, words, words_of(x, AS_KEY, j, j >= 0, C), C)
         v = load_rows(x.value, j, change != 0, C).to(tl.float32)  # once q and k have made room
         weighted = weighted * decay[:, None] + change[:, None] * v
-    cancels = total < MIN_REMAINING * far.total * exp(far.top - _finite(top), C)
+    cancels = total < MIN_REMAINING * far.total * exp(far.top - finite(top), C)
     return Softmax(top, total, weighted), any_of(cancels)
 
 
 @triton.jit
-def far_field(x: Head, q: tl.tensor, i: tl.tensor, keys: Span, C: tl.constexpr) -> Softmax:
-    sums = _empty(C)
-    if C.shared:
-        sums = _sweep(x, sums, q, i, keys, 0, True, C)
-    return sums
-
-
-@triton.jit
-def own_keys(keys: Span, direct: tl.tensor) -> Span:
-    """What a pass sweeps for itself: the window, or every key under the direct formula."""
-    first = tl.where(direct, keys.first, keys.gap_start)
-    return whole(first, tl.where(direct, keys.last, keys.gap_start + keys.gap))
-
-
-@triton.jit
 def one_pass(
-    x: Head, far: Softmax, q: tl.tensor, i: tl.tensor, keys: Span, m: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The output; `top` and `norm`, which make a weight exp(score - top) * norm; and `direct`."""
-    sums, direct = far, tl.cast(1, tl.int1)
-    if C.shared:
-        direct = may_have_strays(x, m, i)
-        if C.gather:  # noqa: SIM102
-            if direct:
-                sums, direct = _add_strays(x, far, i, m, C)
+    x: Head, far: Softmax, q: tl.tensor, i: tl.tensor, keys: Extent, w: Window, m: tl.tensor,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The output; `top` and `norm`, which make a weight exp(score - top) * norm; and `direct`.
+
+    A pass is direct if its strays would cancel. It then sweeps every key.
+    """
+    sums, direct, low, high = far, tl.cast(0, tl.int1), w.low, w.high
+    if C.gather:
+        if w.strays:
+            sums, direct = _add_strays(x, far, i, m, C)
         if direct:
-            sums = _empty(C)
-    top, total, weighted = _sweep(x, sums, q, i, own_keys(keys, direct), m, False, C)
-    empty = total == 0
-    if C.query_mask:
-        empty |= ~is_query(x, i, C)
-        weighted = tl.where(empty[:, None], 0.0, weighted)
-    norm = tl.where(empty, 0.0, 1.0 / total)
-    return weighted * (norm * x.s.keep_scale)[:, None], tl.where(empty, INF, top), norm, direct
+            sums, low, high = _empty(C), 0, keys.last
+    run = near_run(keys, low, high, C)
+    top, total, weighted = _sweep(x, sums, q, i, run, keys.last, m, ONE_PASS, C)
+    norm = tl.where(i < x.s.n, inverse(total), 0.0)
+    return weighted * (norm * x.s.keep_scale)[:, None], top, norm, direct

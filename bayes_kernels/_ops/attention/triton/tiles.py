@@ -1,4 +1,4 @@
-"""Loads, masks, bias and dropout: the pieces that every attention kernel is made of.
+"""Loads, masks and dropout: the pieces that every attention kernel is made of.
 
 `i` holds indices of queries and `j` of keys. An index outside 0...n-1 stands for no token.
 """
@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 
 from bayes_kernels._ops.attention.triton.layout import Head, Inputs, Scalars, Strided
+from bayes_kernels._runtime.triton_parts import INF
 
-INF = tl.constexpr(math.inf)
 LOG2_E = tl.constexpr(math.log2(math.e))
-SLOT, TOKEN, REACH = map(tl.constexpr, range(3))  # the rows of `order`
+SLOT, TOKEN, ORIGIN = map(tl.constexpr, range(3))  # the rows of `order`
+AS_QUERY, AS_KEY = map(tl.constexpr, range(2))  # the rows of `words`
 
 
 @triton.jit
@@ -31,21 +32,20 @@ def in_pass(t: Strided, m: tl.tensor) -> Strided:
 
 
 @triton.jit
-def select_head(x: Inputs, s: Scalars, index: tl.tensor, C: tl.constexpr) -> Head:
+def select_head(x: Inputs, s: Scalars, index: tl.tensor) -> Head:
     b, h = tl.cast(index // s.heads, tl.int32), tl.cast(index % s.heads, tl.int32)
-    seed = 0
-    if C.dropout:
-        seed = tl.load(x.dropout_key) | (tl.load(x.dropout_key + 1) << 32)
     return Head(
         in_head(x.query, b, h),
         in_head(x.key, b, h),
         in_head(x.value, b, h),
-        in_head(x.bias, b, h),
-        in_head(x.order, b, h),
+        in_head(x.bias, 0, h),
+        in_head(x.gentle, 0, h),
+        in_head(x.order, b, 0),
+        in_head(x.plan, b, 0),
         in_head(x.key_mask, b, h),
         in_head(x.pair_mask, b, h),
-        in_head(x.query_mask, b, h),
-        seed,
+        in_head(x.query_mask, b, 0),
+        in_head(x.words, b, h),
         b,
         h,
         s,
@@ -53,8 +53,26 @@ def select_head(x: Inputs, s: Scalars, index: tl.tensor, C: tl.constexpr) -> Hea
 
 
 @triton.jit
+def tile_count(s: Scalars) -> tl.tensor:
+    return s.odd_tiles >> 1
+
+
+@triton.jit
+def own_tile(inputs: Inputs, s: Scalars) -> tuple[Head, tl.tensor]:
+    """The last tiles of a head start first: under a causal mask their queries take longest."""
+    tiles = tile_count(s)
+    return select_head(inputs, s, tl.program_id(0) // tiles), tiles - 1 - tl.program_id(0) % tiles
+
+
+@triton.jit
 def address(t: Strided, row: tl.tensor, col: tl.tensor) -> tl.tensor:
     return t.ptr + tl.cast(row, tl.int64) * t.by_row + tl.cast(col, tl.int64) * t.by_col
+
+
+@triton.jit
+def tokens_from(start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Seeing that `start` is a multiple of 16 below 2**30, the compiler folds the offsets."""
+    return (start & 0x3FFFFFFF) // 16 * 16 + tl.arange(0, WIDTH)
 
 
 @triton.jit
@@ -81,11 +99,6 @@ def afresh(start: tl.tensor, counter: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def any_of(flags: tl.tensor) -> tl.tensor:
-    return tl.max(flags.to(tl.int32)) != 0
-
-
-@triton.jit
 def _row_tile(
     t: Strided, rows: tl.tensor, wanted: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -94,6 +107,12 @@ def _row_tile(
     if C.d < C.padded_d:
         mask = mask & (dims < C.d)
     return address(t, rows[:, None], dims), mask
+
+
+@triton.jit
+def every(tokens: tl.tensor) -> tl.tensor:
+    """A mask that the compiler removes."""
+    return tl.full(tokens.shape, 1, tl.int1)
 
 
 @triton.jit
@@ -115,6 +134,12 @@ def store_rows(
 def look_up(x: Head, m: tl.tensor, ROW: tl.constexpr, index: tl.tensor) -> tl.tensor:
     """Entries of a row of `order`, and -1 outside it."""
     return tl.load(address(in_pass(x.order, m), ROW, index), mask=within(index, x.s.n), other=-1)
+
+
+@triton.jit
+def entries_of(x: Head, m: tl.tensor, ROW: tl.constexpr, tokens: tl.tensor) -> tl.tensor:
+    """For the tokens of a tile or a window, which the table's row always covers."""
+    return tl.load(address(in_pass(x.order, m), ROW, tokens))
 
 
 @triton.jit
@@ -141,6 +166,16 @@ def exp(score: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def finite(top: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(top) == INF, 0.0, top)
+
+
+@triton.jit
+def inverse(total: tl.tensor) -> tl.tensor:
+    return tl.where(total == 0, 0.0, 1.0 / total)
+
+
+@triton.jit
 def key_terms(x: Head, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """What each key adds to its scores."""
     if C.key_mask:
@@ -148,6 +183,18 @@ def key_terms(x: Head, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
     else:
         terms = tl.where(within(j, x.s.n), 0.0, -INF)
     return terms
+
+
+@triton.jit
+def tile_terms(x: Head, j: tl.tensor) -> tl.tensor:
+    """The same for the keys of a window. Loading them is cheaper than a choice for each score."""
+    return tl.load(address(x.key_mask, 0, j))
+
+
+@triton.jit
+def is_key(x: Head, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """For the keys of a window."""
+    return tile_terms(x, j) != -INF if C.key_mask else j < x.s.n
 
 
 @triton.jit
@@ -169,7 +216,7 @@ def to_scores(
     if C.pair_mask:
         entries = load_mask(x.pair_mask, i, j, within(i, x.s.n) & (terms != -INF))
         scores = tl.where(entries == -INF, -INF, scores + entries)
-    elif C.ragged or not FAR:
+    elif terms is not None:
         scores += terms
     if C.causal and not FAR:  # the diagonal is never in the far field
         scores = tl.where(j <= i, scores, -INF)
@@ -177,57 +224,17 @@ def to_scores(
 
 
 @triton.jit
-def bias_at(x: Head, offset: tl.tensor) -> tl.tensor:
-    """The bias for slot_j - slot_i, not yet times `unit`."""
-    index = offset + x.s.radius
-    near = index.to(tl.uint32) <= tl.cast(2 * x.s.radius, tl.uint32)
-    return tl.load(address(x.bias, 0, index), mask=near, other=0.0)
-
-
-@triton.jit
-def bias_tile(x: Head, offsets: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """`bias_at` for a whole tile, times `unit`. A narrow band is looked up on the chip."""
-    if C.table:
-        index = tl.minimum((offsets + x.s.radius).to(tl.uint32), C.table - 1).to(tl.int32)
-        table = bias_at(x, tl.arange(0, C.table) - x.s.radius)  # it ends in a zero
-        bias = tl.reshape(tl.gather(table, tl.ravel(index), 0), offsets.shape)
-    else:
-        bias = bias_at(x, offsets)
-    return C.unit * bias
-
-
-@triton.jit
-def kept_tile(
-    x: Head, i: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr
+def words_of(
+    x: Head, SIDE: tl.constexpr, tokens: tl.tensor, wanted: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Dropout's (i, WIDTH) mask for keys from a multiple of 8 on: one draw serves eight keys."""
-    if C.dropout:
-        groups = start // 8 + tl.arange(0, WIDTH // 8)
-        w0, w1, w2, w3 = tl.philox(x.seed, i[:, None], groups[None, :], x.h, x.b)
-        words = tl.join(tl.join(w0, w2), tl.join(w1, w3))
-        bits = tl.join(words & 0xFFFF, words >> 16).to(tl.int32)
-        kept = tl.reshape(bits >= x.s.keep_from, (i.shape[0], WIDTH))
-    else:
-        kept = tl.full((1, 1), 1, tl.int1)
-    return kept
+    return tl.load(address(x.words, SIDE, tokens), mask=wanted, other=1) if C.dropout else tokens
 
 
 @triton.jit
-def kept_pairs(x: Head, i: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The same mask at any indices, which broadcast against each other."""
+def dropped(
+    x: Head, weights: tl.tensor, words: tl.tensor, others: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """The words broadcast. Dropout's scale is left out: it is cheaper to apply to the sums."""
     if C.dropout:
-        w0, w1, w2, w3 = tl.philox(x.seed, i, j >> 3, x.h, x.b)
-        second = (j & 2) != 0
-        word = tl.where((j & 4) != 0, tl.where(second, w3, w2), tl.where(second, w1, w0))
-        kept = tl.where((j & 1) != 0, word >> 16, word & 0xFFFF).to(tl.int32) >= x.s.keep_from
-    else:
-        kept = tl.full((1,), 1, tl.int1)
-    return kept
-
-
-@triton.jit
-def dropped(weights: tl.tensor, kept: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Without dropout's scale, which is cheaper to apply to the sums."""
-    if C.dropout:
-        weights = tl.where(kept, weights, 0.0)
+        weights = tl.where(words * others > x.s.keep_above, weights, 0.0)
     return weights

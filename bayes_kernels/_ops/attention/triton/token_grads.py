@@ -1,93 +1,207 @@
-"""The gradients of query, key and value. A program owns its rows, so nothing is atomic."""
+"""The gradients of query, key and value. A program owns its rows, so nothing is atomic.
+
+Both kernels sweep tiles of (own tokens, others), so that no weights need transposing.
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from bayes_kernels._ops.attention.triton.layout import Head, Upstream
+from bayes_kernels._ops.attention.triton.bias import FACTOR, TERM, bias_table, bias_tile
+from bayes_kernels._ops.attention.triton.layout import Far, Head, Inputs, Scalars, Strided, Upstream
 from bayes_kernels._ops.attention.triton.slopes import (
-    as_column,
-    as_row,
+    along,
     gathered_terms,
     load_stats,
-    pulls_of,
+    select_upstream,
+    stats_along,
     stray_gradients,
     took_direct,
-    weights_of,
 )
-from bayes_kernels._ops.attention.triton.softmax import own_keys
+from bayes_kernels._ops.attention.triton.softmax import (
+    BULK,
+    ONE_PASS,
+    REST,
+    is_whole,
+    masked_keys,
+    sweep_stages,
+    sweep_width,
+)
+from bayes_kernels._ops.attention.triton.statistics import (
+    pass_by_pass,
+    store_no_stats,
+    through_held_mean,
+)
 from bayes_kernels._ops.attention.triton.tiles import (
-    INF,
+    AS_KEY,
+    AS_QUERY,
+    ORIGIN,
     SLOT,
     add_product,
+    address,
     afresh,
-    any_of,
-    bias_tile,
     dropped,
+    entries_of,
+    every,
+    exp,
+    in_head,
     in_pass,
+    is_key,
     is_query,
-    kept_tile,
-    key_terms,
     load_rows,
-    look_up,
+    own_tile,
     products,
+    store_rows,
+    tile_count,
+    tile_terms,
     to_scores,
+    tokens_from,
+    words_of,
 )
 from bayes_kernels._ops.attention.triton.windows import (
-    Span,
+    Extent,
+    Run,
+    Window,
+    far_runs,
+    has_keys,
+    has_queries,
+    held_window,
     hull,
     keys_for,
-    may_have_strays,
+    near_run,
     neighbours,
-    past_gap,
+    queries_for,
     stray_terms,
-    tile_count,
-    tile_of,
-    tiles_around,
-    whole,
-    without,
+    tokens_at,
+    window_of,
 )
+
+# One more kind of sweep: a window for all passes at once, when they share a gradient.
+MIXED = tl.constexpr(3)
+
+
+class Weighing(NamedTuple):
+    """A tile's weights are e * mix, and its slopes e * (mix * gradient . value - less)."""
+
+    e: Any
+    mix: Any
+    less: Any
 
 
 @triton.jit
-def query_gradient(x: Head, up: Upstream, start: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """For C.cols queries, not yet times the scale."""
-    i = start + tl.arange(0, C.cols)
-    q = load_rows(x.query, i, is_query(x, i, C), C)
-    keys = keys_for(x, start, C.cols, C)
-    dq = tl.full((C.cols, C.padded_d), 0.0, tl.float32)
+def _weighing(
+    x: Head, up: Upstream, scores: tl.tensor, i: tl.tensor, j: tl.tensor, real: tl.tensor,
+    m: tl.tensor, table: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr, C: tl.constexpr,
+) -> Weighing:  # fmt: skip
+    """The queries run along AXIS of the scores."""
+    stats = stats_along(load_stats(up, m, i, real), AXIS)
+    if KIND == MIXED:
+        mix = 0 * exp(scores - stats.top, C)  # A constant would not have the product's layout.
+        less = mix
+        for each in tl.range(x.s.passes, num_stages=1):
+            of_queries, of_keys = entries_of(x, each, ORIGIN, i), entries_of(x, each, SLOT, j)
+            factors = bias_tile(
+                x, table, along(of_queries, AXIS), along(of_keys, 1 - AXIS), FACTOR, C
+            )
+            own = stats_along(load_stats(up, each, i, real), AXIS)
+            mix, less = mix + factors * own.norm, less + factors * own.delta
+    elif KIND == ONE_PASS:
+        of_queries, of_keys = entries_of(x, m, ORIGIN, i), entries_of(x, m, SLOT, j)
+        scores += bias_tile(x, table, along(of_queries, AXIS), along(of_keys, 1 - AXIS), TERM, C)
+        mix, less = stats.norm, stats.delta
+    else:
+        mix, less = stats.norm if C.unit == 1 else 1.0, stats.delta
+    return Weighing(exp(scores - stats.top, C), mix, less)
+
+
+@triton.jit
+def query_gradients(
+    inputs: Inputs, s: Scalars, saved: Far, grad_out: Strided, grad_var: Strided,
+    upstream: Upstream, weight: tl.tensor, grad_query: Strided,
+    REDUCE: tl.constexpr, C: tl.constexpr,
+) -> None:  # fmt: skip
+    """Also fills `upstream`. `weight` is that of a pass in the output, times dropout's scale."""
+    saved = Far(*saved)  # see prepare_tables
+    x, tile = own_tile(inputs, s)
+    up, start = select_upstream(upstream, x), tile * C.rows
+    grad_out, grad_var = in_head(grad_out, x.b, x.h), in_head(grad_var, x.b, x.h)
+    i = tokens_from(start, C.rows)
+    dq, direct = tl.zeros((C.rows, C.padded_d), tl.float32), tl.cast(0, tl.int1)
+    if has_queries(x, tile, C):
+        real, keys = is_query(x, i, C), keys_for(x, tile, C)
+        w, is_held = held_window(x, tile, C)
+        q = load_rows(x.query, i, real, C)
+        if REDUCE == "mean":
+            grad = load_rows(grad_out, i, real, C)
+        if is_held & (REDUCE == "mean"):
+            if C.held and REDUCE == "mean":
+                dq = through_held_mean(x, up, saved, q, grad, i, w.low, C)
+        else:
+            direct = pass_by_pass(x, up, saved, q, tile, keys, w, grad_out, grad_var, REDUCE, C)
+            tl.debug_barrier()
+            dq = _near_keys(x, up, q, start, keys, w, direct, REDUCE == "mean", C)
+        tl.debug_barrier()
+        if REDUCE != "mean":
+            grad = load_rows(up.far_grad, i, real, C)
+        if not direct:
+            bulk, rest = far_runs(keys, w, C)
+            dq = _sweep_keys(x, up, dq, q, grad, i, rest, keys, s.passes, REST, C)
+            if C.planned_mask or not C.key_mask:
+                dq = _sweep_keys(x, up, dq, q, grad, i, bulk, keys, s.passes, BULK, C)
+    else:
+        store_no_stats(x, up, i)
     if C.gather:
-        for m in range(x.s.passes):
-            if may_have_strays(x, m, i) & ~took_direct(up, m, tile_of(start, C)):
-                dq = _stray_keys(x, up, dq, afresh(start, m) + tl.arange(0, C.cols), m, C)
-    if C.shared:
-        dq = _sweep_keys(x, up, dq, q, i, keys, x.s.passes, True, C)
-    for m in range(x.s.passes):
-        direct = took_direct(up, m, tile_of(start, C)) if C.shared else True
-        rows = afresh(start, m) + tl.arange(0, C.cols)
-        dq = _sweep_keys(x, up, dq, q, rows, own_keys(keys, direct), m, False, C)
+        tl.store(address(up.direct, 0, tile), direct.to(tl.int32))
+    i = tokens_from(afresh(start, s.passes), C.rows)
+    store_rows(in_head(grad_query, x.b, x.h), i, i < s.n, dq * (weight * s.scale), C)
+
+
+@triton.jit
+def _near_keys(
+    x: Head, up: Upstream, q: tl.tensor, start: tl.tensor, keys: Extent, w: Window,
+    direct: tl.tensor, MEAN: tl.constexpr, C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Of a window that is not held. That of a direct tile is every key."""
+    dq = tl.zeros((C.rows, C.padded_d), tl.float32)
+    if C.gather:  # noqa: SIM102
+        if w.strays & ~direct:
+            for m in range(x.s.passes):
+                dq = _stray_keys(x, up, dq, tokens_from(afresh(start, m), C.rows), m, C)
+    near = near_run(keys, tl.where(direct, 0, w.low), tl.where(direct, keys.last, w.high), C)
+    mixed = w.gentle & MEAN
+    for m in range(tl.where(mixed, 1, x.s.passes)):
+        i = tokens_from(afresh(start, m), C.rows)
+        grad = load_rows(in_pass(up.grad, m), i, is_query(x, i, C), C)
+        if mixed:
+            if MEAN:
+                dq = _sweep_keys(x, up, dq, q, grad, i, near, keys, m, MIXED, C)
+        else:
+            dq = _sweep_keys(x, up, dq, q, grad, i, near, keys, m, ONE_PASS, C)
     return dq
 
 
 @triton.jit
 def _sweep_keys(
-    x: Head, up: Upstream, dq: tl.tensor, q: tl.tensor, i: tl.tensor, keys: Span, m: tl.tensor,
-    FAR: tl.constexpr, C: tl.constexpr,
+    x: Head, up: Upstream, dq: tl.tensor, q: tl.tensor, grad: tl.tensor, i: tl.tensor, run: Run,
+    keys: Extent, m: tl.tensor, KIND: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    WIDTH: tl.constexpr = C.cols if FAR else C.step
-    real = is_query(x, i, C)
-    grad = load_rows(up.far_grad if FAR else in_pass(up.grad, m), i, real, C)
-    stats = as_column(load_stats(up, m, i, real, C))
-    slots = i if FAR else look_up(x, m, SLOT, i)
-    for position in range(keys.first, keys.last - keys.gap, WIDTH):
-        start = past_gap(keys, position)
-        j = start + tl.arange(0, WIDTH)
-        terms = key_terms(x, j, C)
-        k, v = load_rows(x.key, j, terms != -INF, C), load_rows(x.value, j, terms != -INF, C)
-        scores = to_scores(x, products(q, k, C), i[:, None], j[None, :], terms[None, :], FAR, C)
-        if not FAR:
-            scores += bias_tile(x, look_up(x, m, SLOT, j)[None, :] - slots[:, None], C)
-        pulls = pulls_of(x, products(grad, v, C), kept_tile(x, i, start, WIDTH, C), stats, C)
-        dq = add_product(dq, weights_of(scores, stats, C) * pulls, k, C)
+    WIDTH: tl.constexpr = sweep_width(KIND, C)
+    words = words_of(x, AS_QUERY, i, every(i), C)[:, None]
+    table = bias_table(x, FACTOR if KIND == MIXED else TERM, C)
+    for position in tl.range(run.start, run.end, WIDTH, num_stages=sweep_stages(KIND, C)):
+        j = tokens_at(run, position, WIDTH, is_whole(KIND, C))
+        if KIND == BULK:
+            seen, terms = every(j), None
+        else:
+            terms, seen = masked_keys(x, j, keys.last, KIND, C)
+            terms = terms[None, :]
+        k, v = load_rows(x.key, j, seen, C), load_rows(x.value, j, seen, C)
+        scores = to_scores(x, products(q, k, C), i[:, None], j[None, :], terms, KIND <= REST, C)
+        t = _weighing(x, up, scores, i, j, every(i), m, table, 0, KIND, C)
+        others = words_of(x, AS_KEY, j, seen, C)[None, :]
+        dots = dropped(x, products(grad, v, C), words, others, C)
+        dq = add_product(dq, t.e * (t.mix * dots - t.less), k, C)
     return dq
 
 
@@ -95,81 +209,103 @@ def _sweep_keys(
 def _stray_keys(
     x: Head, up: Upstream, dq: tl.tensor, i: tl.tensor, m: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    slots = look_up(x, m, SLOT, i)
-    for offset in range(-x.s.radius, x.s.radius + 1):
-        j = neighbours(x, m, slots, offset)
-        dq += stray_gradients(x, up, m, offset, i, j, stray_terms(x, i, j, C), C)[0]
+    slots = entries_of(x, m, SLOT, i)
+    for index in tl.range(2 * x.s.radius + 1, num_stages=1):
+        j = neighbours(x, m, slots, index - x.s.radius)
+        dq += stray_gradients(x, up, m, index, i, j, stray_terms(x, i, j, C), C)[0]
     return dq
+
+
+class Keys(NamedTuple):
+    """The tile that a program owns."""
+
+    start: Any
+    k: Any
+    v: Any
 
 
 @triton.jit
 def key_gradients(
-    x: Head, up: Upstream, start: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """For C.cols keys and values, not yet times the scale and dropout's scale."""
-    j = start + tl.arange(0, C.cols)
-    seen = key_terms(x, j, C) != -INF
-    dk = tl.full((C.cols, C.padded_d), 0.0, tl.float32)
-    dv = tl.full((C.cols, C.padded_d), 0.0, tl.float32)
-    if any_of(seen):
-        if C.gather:
-            for m in range(x.s.passes):
-                if may_have_strays(x, m, j):
+    inputs: Inputs, s: Scalars, upstream: Upstream, weight: tl.tensor,
+    grad_key: Strided, grad_value: Strided, MEAN: tl.constexpr, C: tl.constexpr,
+) -> None:  # fmt: skip
+    x, tile = own_tile(inputs, s)
+    up, start = select_upstream(upstream, x), tile * C.rows
+    j = tokens_from(start, C.rows)
+    dk = tl.zeros((C.rows, C.padded_d), tl.float32)
+    dv = tl.zeros((C.rows, C.padded_d), tl.float32)
+    if has_keys(x, tile, C):
+        queries, w = queries_for(x, tile, C), window_of(x, tile, C)
+        first, last = tile, tile + 1
+        if C.gather:  # noqa: SIM102
+            if w.strays:
+                for m in range(s.passes):
                     dk, dv = _stray_queries(x, up, dk, dv, afresh(start, m), m, C)
-        k, v = load_rows(x.key, j, seen, C), load_rows(x.value, j, seen, C)
-        first = (start if C.causal else 0) - C.shift
-        if C.shared:
-            dk, dv = _sweep_by_tile(x, up, dk, dv, k, v, start, first, C)
+                first_direct, last_direct = hull(up.direct, tile_count(s), 0)
+                first, last = tl.minimum(first, first_direct), tl.maximum(last, last_direct)
+        seen = is_key(x, j, C)
+        own = Keys(start, load_rows(x.key, j, seen, C), load_rows(x.value, j, seen, C))
+        if C.gather:  # A direct tile of queries is in no far field: its window is every key.
+            for other in range(first, last):
+                if (other == tile) | took_direct(up, other):
+                    shift = (other - tile) * C.rows
+                    near = near_run(queries, w.low + shift, w.high + shift, C)
+                    dk, dv = _near_queries(x, up, dk, dv, own, near, queries, w.gentle, MEAN, C)
         else:
-            for m in range(x.s.passes):
-                dk, dv = _sweep_queries(
-                    x, up, dk, dv, k, v, start, whole(first, x.s.n), m, False, C
-                )
-    return dk, dv
+            near = near_run(queries, w.low, w.high, C)
+            dk, dv = _near_queries(x, up, dk, dv, own, near, queries, w.gentle, MEAN, C)
+        bulk, rest = far_runs(queries, w, C)
+        dk, dv = _sweep_queries(x, up, dk, dv, own, rest, queries, s.passes, REST, C)
+        if not C.pair_mask:
+            dk, dv = _sweep_queries(x, up, dk, dv, own, bulk, queries, s.passes, BULK, C)
+    j = tokens_from(afresh(start, s.passes), C.rows)
+    if C.key_mask:
+        counts = is_key(x, j, C)[:, None]
+        dk, dv = tl.where(counts, dk, 0.0), tl.where(counts, dv, 0.0)
+    store_rows(in_head(grad_key, x.b, x.h), j, j < s.n, dk * (weight * s.scale), C)
+    store_rows(in_head(grad_value, x.b, x.h), j, j < s.n, dv * weight, C)
 
 
 @triton.jit
-def _sweep_by_tile(
-    x: Head, up: Upstream, dk: tl.tensor, dv: tl.tensor, k: tl.tensor, v: tl.tensor,
-    start: tl.tensor, first: tl.tensor, C: tl.constexpr,
+def _near_queries(
+    x: Head, up: Upstream, dk: tl.tensor, dv: tl.tensor, own: Keys, run: Run, queries: Extent,
+    gentle: tl.tensor, MEAN: tl.constexpr, C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Treats each tile of queries from `first` on as its softmax treated these keys."""
-    low, high = tiles_around(x, start, C)
-    last = tl.cdiv(x.s.n + C.shift, C.cols) * C.cols - C.shift
-    far = without(first, last, low * C.rows - C.shift, high * C.rows - C.shift)
-    dk, dv = _sweep_queries(x, up, dk, dv, k, v, start, far, x.s.passes, True, C)
-    for m in range(x.s.passes):
-        first_direct, last_direct = hull(in_pass(up.direct, m), tile_count(x.s), 0)
-        for tile in range(tl.minimum(low, first_direct), tl.maximum(high, last_direct)):
-            if ((tile >= low) & (tile < high)) | took_direct(up, m, tile):
-                begin = tile * C.rows - C.shift
-                own = whole(tl.maximum(begin, first), tl.minimum(begin + C.rows, x.s.n))
-                dk, dv = _sweep_queries(x, up, dk, dv, k, v, afresh(start, m), own, m, False, C)
+    if gentle & MEAN:
+        if MEAN:
+            dk, dv = _sweep_queries(x, up, dk, dv, own, run, queries, 0, MIXED, C)
+    else:
+        for m in range(x.s.passes):
+            again = Keys(afresh(own.start, m), own.k, own.v)
+            dk, dv = _sweep_queries(x, up, dk, dv, again, run, queries, m, ONE_PASS, C)
     return dk, dv
 
 
 @triton.jit
 def _sweep_queries(
-    x: Head, up: Upstream, dk: tl.tensor, dv: tl.tensor, k: tl.tensor, v: tl.tensor,
-    start: tl.tensor, queries: Span, m: tl.tensor, FAR: tl.constexpr, C: tl.constexpr,
+    x: Head, up: Upstream, dk: tl.tensor, dv: tl.tensor, own: Keys, run: Run, queries: Extent,
+    m: tl.tensor, KIND: tl.constexpr, C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Its tiles are (keys, queries), so that no weights need transposing."""
-    j = start + tl.arange(0, C.cols)
-    terms = key_terms(x, j, C)
-    grads = up.far_grad if FAR else in_pass(up.grad, m)
-    slots = j if FAR else look_up(x, m, SLOT, j)
-    for position in range(queries.first, queries.last - queries.gap, C.step):
-        i = past_gap(queries, position) + tl.arange(0, C.step)
-        real = is_query(x, i, C)
+    WIDTH: tl.constexpr = sweep_width(KIND, C)
+    j = tokens_from(own.start, C.rows)
+    # A key that is merely hidden spoils only its own row, which is zeroed at the end.
+    terms = tile_terms(x, j)[:, None] if C.pair_mask or (C.key_mask and C.unit == 1) else None
+    words = words_of(x, AS_KEY, j, every(j), C)[:, None]
+    table = bias_table(x, FACTOR if KIND == MIXED else TERM, C)
+    grads = in_pass(up.grad, m) if KIND == ONE_PASS else up.far_grad
+    for position in tl.range(run.start, run.end, WIDTH, num_stages=sweep_stages(KIND, C)):
+        i = tokens_at(run, position, WIDTH, is_whole(KIND, C))
+        real = every(i) if KIND == BULK else is_query(x, i, C)
         q, grad = load_rows(x.query, i, real, C), load_rows(grads, i, real, C)
-        stats = as_row(load_stats(up, m, i, real, C))
-        scores = to_scores(x, products(k, q, C), i[None, :], j[:, None], terms[:, None], FAR, C)
-        if not FAR:
-            scores += bias_tile(x, slots[:, None] - look_up(x, m, SLOT, i)[None, :], C)
-        weights = weights_of(scores, stats, C)
-        kept = tl.trans(kept_tile(x, i, start, C.cols, C))
-        dv = add_product(dv, dropped(weights, kept, C), grad, C)
-        dk = add_product(dk, weights * pulls_of(x, products(v, grad, C), kept, stats, C), q, C)
+        scores = to_scores(x, products(own.k, q, C), i[None, :], j[:, None], terms, KIND <= REST, C)
+        stored = i < queries.last if KIND == REST else every(i)
+        t = _weighing(x, up, scores, i, j, stored, m, table, 1, KIND, C)
+        others = words_of(x, AS_QUERY, i, stored, C)[None, :]
+        weights = dropped(x, t.e * t.mix, words, others, C)
+        dv = add_product(dv, weights, grad, C)
+        dots = products(own.v, grad, C)
+        slopes = weights * dots - t.e * t.less if C.dropout else t.e * (t.mix * dots - t.less)
+        dk = add_product(dk, slopes, q, C)
     return dk, dv
 
 
@@ -178,11 +314,11 @@ def _stray_queries(
     x: Head, up: Upstream, dk: tl.tensor, dv: tl.tensor, start: tl.tensor, m: tl.tensor,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    j = start + tl.arange(0, C.cols)
-    slots = look_up(x, m, SLOT, j)
-    for offset in range(-x.s.radius, x.s.radius + 1):
-        i = neighbours(x, m, slots, -offset)
-        terms = gathered_terms(x, up, m, i, j, C)
-        _dq, more_dk, more_dv = stray_gradients(x, up, m, offset, i, j, terms, C)
+    j = tokens_from(start, C.rows)
+    slots = entries_of(x, m, SLOT, j)
+    for index in tl.range(2 * x.s.radius + 1, num_stages=1):
+        i = neighbours(x, m, slots, x.s.radius - index)
+        terms = gathered_terms(x, up, i, j, C)
+        _dq, more_dk, more_dv = stray_gradients(x, up, m, index, i, j, terms, C)
         dk, dv = dk + more_dk, dv + more_dv
     return dk, dv

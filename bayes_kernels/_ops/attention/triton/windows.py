@@ -1,8 +1,8 @@
-"""Which pairs of tokens each pass computes for itself.
+"""Which pairs of tokens the passes must tell apart.
 
-A tile of queries has a window: the keys around it, in the original order. Each pass sweeps the
-window with its own bias. The other keys are the far field, swept once and without a bias.
-A stray is a key of the far field that some pass puts within R slots of its query.
+A tile's window is the run of tokens that some pass puts near it. The others are its far field,
+where every pass agrees: that is swept once, without a bias. Where scattered orders make a sample's
+windows wide, each is cut down to the tile itself. The near pairs outside it are then strays.
 """
 
 from typing import Any, NamedTuple
@@ -10,48 +10,88 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from bayes_kernels._ops.attention.triton.layout import Head, Scalars, Strided
+from bayes_kernels._ops.attention.triton import layout
+from bayes_kernels._ops.attention.triton.layout import Head, Strided
+from bayes_kernels._ops.attention.triton.prepare import (
+    ALIGNMENT,
+    FIRST,
+    HIGH,
+    KEYS,
+    LAST,
+    LOW,
+    OWN,
+    QUERIES,
+    SOLID,
+)
 from bayes_kernels._ops.attention.triton.tiles import (
-    INF,
-    REACH,
     TOKEN,
     address,
-    any_of,
     is_query,
     key_terms,
     load_rows,
     look_up,
     row_products,
+    tile_count,
     to_scores,
+    tokens_from,
 )
+from bayes_kernels._runtime.triton_parts import INF, any_of
 
-SCAN = tl.constexpr(1024)
+SCAN, GATHER_COST = tl.constexpr(512), tl.constexpr(layout.GATHER_COST)
 
 
-class Span(NamedTuple):
-    """The tokens first...last-1, without the `gap` tokens from `gap_start` on."""
+class Window(NamedTuple):
+    low: Any
+    high: Any
+    strays: Any  # whether near pairs lie outside it
+    gentle: Any  # whether the head's bias can be applied as a factor
+
+
+class Extent(NamedTuple):
+    """first...last-1 holds every token that a tile meets."""
 
     first: Any
     last: Any
+    solid: Any  # whether they all count in full, and so need no mask
+
+
+class Run(NamedTuple):
+    """The positions start...end-1 stand for tokens, which skip `gap` from `gap_start` on."""
+
+    start: Any
+    end: Any
     gap_start: Any
     gap: Any
 
 
 @triton.jit
-def whole(first: tl.tensor, last: tl.tensor) -> Span:
-    return Span(first, last, last, 0)
+def planned(x: Head, tile: tl.tensor, ENTRY: tl.constexpr) -> tl.tensor:
+    return tl.load(address(x.plan, tile, ENTRY))
 
 
 @triton.jit
-def without(first: tl.tensor, last: tl.tensor, start: tl.tensor, end: tl.tensor) -> Span:
-    start = tl.minimum(tl.maximum(start, first), last)
-    return Span(first, last, start, tl.maximum(tl.minimum(end, last) - start, 0))
+def window_of(x: Head, tile: tl.tensor, C: tl.constexpr) -> Window:
+    low, high, strays = planned(x, tile, LOW), planned(x, tile, HIGH), tl.cast(0, tl.int1)
+    if C.gather:
+        widths = tl.zeros((SCAN,), tl.int64)
+        for start in range(0, tile_count(x.s), SCAN):
+            tiles = start + tl.arange(0, SCAN)
+            exists = tiles < tile_count(x.s)
+            widths += tl.load(address(x.plan, tiles, HIGH), mask=exists, other=0)
+            widths -= tl.load(address(x.plan, tiles, LOW), mask=exists, other=0)
+        affordable = tl.cast(2 * x.s.radius + 1, tl.int64) * GATHER_COST + C.rows
+        strays = tl.sum(widths) > affordable * tile_count(x.s)
+        low = tl.where(strays, tile * C.rows, low)
+        high = tl.where(strays, low + C.rows, high)
+    return Window(low, high, strays, tl.load(x.gentle.ptr) != 0)
 
 
 @triton.jit
-def past_gap(span: Span, position: tl.tensor) -> tl.tensor:
-    """Maps first...last-gap-1 to the span. One loop with a jump pipelines better than two."""
-    return tl.multiple_of(position + tl.where(position >= span.gap_start, span.gap, 0), 16)
+def held_window(x: Head, tile: tl.tensor, C: tl.constexpr) -> tuple[Window, tl.tensor]:
+    """Says if it stays in registers. If so, it grows to fill them."""
+    w = window_of(x, tile, C)
+    held = w.gentle & ~w.strays & (w.high - w.low <= C.held)
+    return Window(w.low, tl.where(held, w.low + C.held, w.high), w.strays, w.gentle), held
 
 
 @triton.jit
@@ -67,46 +107,86 @@ def hull(row: Strided, size: tl.tensor, ABSENT: tl.constexpr) -> tuple[tl.tensor
 
 
 @triton.jit
-def tile_count(s: Scalars) -> tl.tensor:
-    """Of queries, for each head."""
-    return s.odd_tiles >> 1
+def _planned_extent(x: Head, tile: tl.tensor, SIDE: tl.constexpr, MASKED: tl.constexpr) -> Extent:
+    if MASKED:
+        solid = planned(x, tile, SIDE + SOLID) != 0
+        found = Extent(planned(x, tile, SIDE + FIRST), planned(x, tile, SIDE + LAST), solid)
+    else:
+        found = Extent(tl.cast(0, tl.int32), tl.cast(x.s.n, tl.int32), tl.cast(1, tl.int1))
+    return found
 
 
 @triton.jit
-def tile_of(i: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return (i + C.shift) // C.rows
-
-
-@triton.jit
-def window_of(x: Head, tile: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    start = tile * C.rows - C.shift
-    return start - x.s.margin, start + C.rows + x.s.margin
-
-
-@triton.jit
-def tiles_around(x: Head, j: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The range of the tiles of queries whose windows hold key j."""
-    last = tl.minimum(tile_of(j + x.s.margin, C) + 1, tile_count(x.s))
-    return tile_of(tl.maximum(j - x.s.margin, 0), C), last
-
-
-@triton.jit
-def keys_for(x: Head, start: tl.tensor, COUNT: tl.constexpr, C: tl.constexpr) -> Span:
-    """The far tiles that COUNT queries from `start` on can see, with their window as the gap."""
-    first, last = tl.cast(0, tl.int32), tl.cast(x.s.n, tl.int32)
-    if C.key_mask:
+def keys_for(x: Head, tile: tl.tensor, C: tl.constexpr) -> Extent:
+    first, last, solid = _planned_extent(x, tile, KEYS, C.planned_mask)
+    if C.key_mask and not C.planned_mask:
         first, last = hull(x.key_mask, x.s.n, -INF)
+        solid = tl.cast(0, tl.int1)
     if C.causal:
-        last = tl.minimum(last, start + COUNT)
-    window_start, window_end = window_of(x, tile_of(start, C), C)
-    return without(
-        first // C.cols * C.cols, tl.cdiv(last, C.cols) * C.cols, window_start, window_end
+        last = tl.minimum(last, (tile + 1) * C.rows)
+    return Extent(first, last, solid)
+
+
+@triton.jit
+def queries_for(x: Head, tile: tl.tensor, C: tl.constexpr) -> Extent:
+    first, last, solid = _planned_extent(x, tile, QUERIES, C.query_mask)
+    if C.causal:
+        first = tl.maximum(first, tile * C.rows)
+    return Extent(first, last, solid & (not C.pair_mask))
+
+
+@triton.jit
+def has_queries(x: Head, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return planned(x, tile, QUERIES + OWN) != 0 if C.query_mask else True
+
+
+@triton.jit
+def has_keys(x: Head, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.planned_mask:
+        found = planned(x, tile, KEYS + OWN) != 0
+    elif C.key_mask:
+        found = any_of(key_terms(x, tile * C.rows + tl.arange(0, C.rows), C) != -INF)
+    else:
+        found = True
+    return found
+
+
+@triton.jit
+def far_runs(others: Extent, w: Window, C: tl.constexpr) -> tuple[Run, Run]:
+    """The whole tiles around the window that need no mask; and all the rest."""
+    solid = others.solid & (w.low <= others.last) & (w.high >= others.first)
+    GRAIN: tl.constexpr = ALIGNMENT if C.straddles else C.cols
+    before = tl.where(solid, tl.maximum(w.low - others.first, 0) // GRAIN * GRAIN, 0)
+    after = tl.where(solid, tl.maximum(others.last - w.high, 0) // GRAIN * GRAIN, 0)
+    whole = (before + after) // C.cols * C.cols
+    before = tl.minimum(before, whole)
+    after = whole - before
+    first = others.first // ALIGNMENT * ALIGNMENT
+    gap_start = tl.maximum(w.low - before, first)
+    gap = tl.maximum(w.high + after - gap_start, 0)
+    end = tl.minimum(gap_start, others.last) + tl.maximum(others.last - gap_start - gap, 0)
+    return Run(w.low - before, w.low + after, w.low, w.high - w.low), Run(
+        first, end, gap_start, gap
     )
 
 
 @triton.jit
-def may_have_strays(x: Head, m: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    return any_of(look_up(x, m, REACH, tokens) > x.s.margin)
+def near_run(others: Extent, low: tl.tensor, high: tl.tensor, C: tl.constexpr) -> Run:
+    """The steps of low...high-1 that hold any of the others."""
+    low += tl.maximum(others.first - low, 0) // C.step * C.step
+    return Run(low, tl.minimum(high, others.last), low, 0)
+
+
+@triton.jit
+def tokens_at(run: Run, position: tl.tensor, WIDTH: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
+    """A WHOLE tile lies on one side of the gap. One loop with a jump pipelines better than two."""
+    if WHOLE:
+        tokens = tokens_from(position + tl.where(position >= run.gap_start, run.gap, 0), WIDTH)
+    else:
+        tokens = tokens_from(position, WIDTH)
+        tokens += tl.where(tokens >= run.gap_start, run.gap, 0)
+        tokens = tl.max_contiguous(tl.multiple_of(tokens, 16), 16)
+    return tokens
 
 
 @triton.jit
@@ -118,9 +198,8 @@ def neighbours(x: Head, m: tl.tensor, slots: tl.tensor, offset: tl.tensor) -> tl
 @triton.jit
 def stray_terms(x: Head, i: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """`key_terms` for the near pairs that are strays, and -inf for the others."""
-    start, end = window_of(x, tile_of(i, C), C)
-    stray = is_query(x, i, C) & (j < start if C.causal else (j < start) | (j >= end))
-    return key_terms(x, tl.where(stray, j, -1), C)
+    apart = j // C.rows < i // C.rows if C.causal else j // C.rows != i // C.rows
+    return key_terms(x, tl.where(is_query(x, i, C) & apart, j, -1), C)
 
 
 @triton.jit

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from bayes_kernels._ops.sinkhorn import cuda_sampler, reference
 from bayes_kernels._ops.sinkhorn.problem import Problem
 from bayes_kernels._runtime.op import NOTHING, Layout
 from bayes_kernels._runtime.triton import DEVICE, DTYPES, on_device_of, why_missing
@@ -17,13 +16,8 @@ def saved_layout(p: Problem) -> Layout:
 def forward(p: Problem, out: Tensor, saved: Tensor) -> None:
     from bayes_kernels._ops.sinkhorn.triton import launch
 
-    if not p.hard:
-        with on_device_of(out):
-            launch.forward(p, out)
-    elif out.is_cuda and cuda_sampler.why_missing() is None:
-        cuda_sampler.sample_hard(p.scores, p.key, p.noise_scale, out)
-    else:  # linear_assignment warns, and names its fallback
-        out.copy_(reference.matching(reference.noisy_scores(p), solver=None))
+    with on_device_of(out):
+        (launch.sample_hard if p.hard else launch.forward)(p, out)
 
 
 def backward(p: Problem, saved: Tensor, grad_out: Tensor, grad: Tensor) -> None:

@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayes_kernels._ops.assignment.triton import tuning_key
 from bayes_kernels._ops.sinkhorn.problem import Problem
+from bayes_kernels._ops.sinkhorn.triton.hard import hard_samples
 from bayes_kernels._ops.sinkhorn.triton.on_chip import sinkhorn_on_chip
 from bayes_kernels._ops.sinkhorn.triton.streamed import Scratch, sinkhorn_streamed
 from bayes_kernels._ops.sinkhorn.triton.tiles import LARGEST_INVERSE_TAU, VECTORS, Strided
+from bayes_kernels._runtime import tuning
 from bayes_kernels._runtime.triton import ceil_div, next_power_of_two
 
 ON_CHIP_UP_TO = 128
@@ -24,6 +27,18 @@ _PHILOX_ROWS = 4  # one counter serves this many rows
 
 def forward(p: Problem, out: Tensor) -> None:
     _launch(p, out, None)
+
+
+def sample_hard(p: Problem, out: Tensor) -> None:
+    count, n, _ = p.scores.shape
+    items, key = p.n_samples * count, tuning_key(n)
+    noisy = out if out.dtype == torch.float32 else _floats(p, *out.shape)
+    arguments = (
+        Strided(p.scores, 0, *p.scores.stride()), None if p.key is None else p.key.contiguous(),
+        Strided(noisy, *noisy.stride()), Strided(out, *out.stride()),
+        items, count, n, p.noise_scale, _PHILOX_ROWS, key.size,
+    )  # fmt: skip
+    tuning.launch(key, out, lambda tiles: hard_samples[(items,)](*arguments, **tiles.options()))
 
 
 def backward(p: Problem, grad_out: Tensor, grad: Tensor) -> None:
@@ -59,9 +74,7 @@ def _on_chip(p: Problem, arguments: tuple[Any, ...], gradient: bool) -> None:
     together = max(SMALLEST_TILE // cols**2, 1)
     programs = ceil_div(p.n_samples * count, together)
     history = _floats(p, programs * together, p.n_iters, VECTORS.value, cols) if gradient else None
-    sinkhorn_on_chip[(programs,)](
-        *arguments, history, together, cols, **_options(together * cols**2)
-    )
+    _run(sinkhorn_on_chip[(programs,)], p, together * cols**2, *arguments, history, together, cols)
 
 
 def _streamed(p: Problem, arguments: tuple[Any, ...], gradient: bool) -> None:
@@ -82,16 +95,13 @@ def _streamed(p: Problem, arguments: tuple[Any, ...], gradient: bool) -> None:
     )
     last = (1 + gradient) * p.n_iters + 1
     for steps in [(0, last)] if chunks == 1 else [(step, step) for step in range(last + 1)]:
-        sinkhorn_streamed[(items * chunks,)](
-            *arguments, scratch, *steps, chunks, slots, height, width, rows, cols,
-            **_options(rows * cols),
-        )  # fmt: skip
+        rest = scratch, *steps, chunks, slots, height, width, rows, cols
+        _run(sinkhorn_streamed[(items * chunks,)], p, rows * cols, *arguments, *rest)
 
 
-def _options(elements: int) -> dict[str, Any]:
-    """16 elements for each thread, up to the most warps that may have 128 registers a thread."""
-    warps = min(max(elements // (16 * 32), 1), 16)
-    return {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": True}
+def _run(kernel: Any, p: Problem, elements: int, *arguments: Any) -> None:
+    key = tuning.Key("sinkhorn", elements)
+    tuning.launch(key, p.scores, lambda tiles: kernel(*arguments, **tiles.options()))
 
 
 def _floats(p: Problem, *shape: int) -> Tensor:

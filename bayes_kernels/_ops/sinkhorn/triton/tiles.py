@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-INF = tl.constexpr(float("inf"))
+from bayes_kernels._runtime.triton_parts import INF, seed_of
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 LARGEST_INVERSE_TAU = 1e300  # finite, or 0 / tau would be NaN
 _SMALLEST_TAU = tl.constexpr(1 / LARGEST_INVERSE_TAU)
@@ -100,7 +101,7 @@ def add_noise(
         group, col = indices(top // 4, x.shape[1] // 4, x.shape[2])
         zero = tl.zeros((x.shape[0], x.shape[1] // 4, x.shape[2]), tl.uint32)
         w0, w1, w2, w3 = tl.philox(
-            tl.load(key) | (tl.load(key + 1) << 32),
+            seed_of(key),
             zero + col.to(tl.uint32),
             zero + group.to(tl.uint32),
             zero + item.matrix.to(tl.uint32),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bayes_kernels._private import PassesToPool, pooled_passes
+from bayes_kernels._private import PassesToPool, PassMoments, pooled_passes
 from bayesian_transformer._layers.config import Wanted
 from bayesian_transformer._layers.layer import BayesianExpectationTransformerLayer
 from bayesian_transformer._layers.stage import Stage
@@ -38,15 +38,16 @@ class PoolingLayer(BayesianExpectationTransformerLayer):
         problem = PassesToPool._make([passes, x, *weights, real, self.norm1.eps])
         mean, variance, tokens, peaks = pooled_passes(problem)
         out = {"hidden_states": peaks[:, 0], "passes": peaks[:, 1:], "tokens": tokens}
-        return (
-            out | self._summary(mean, variance, peaks[:, :1], real) if wanted.uncertainty else out
-        )
+        moments = PassMoments(mean, variance)
+        return out | self._summary(moments, peaks[:, :1], real) if wanted.uncertainty else out
 
     def _summary(
-        self, mean: Tensor, variance: Tensor, features: Tensor, real: Tensor | None
+        self, moments: PassMoments, features: Tensor, real: Tensor | None
     ) -> dict[str, Tensor]:
         # The head only reads the moments. Attention's backward pass is then that of the mean, for
         # the tokens that won a feature.
         if self.training:
-            mean, variance = mean.detach(), variance.detach()
-        return super()._summary(mean, variance, features, real)
+            moments = moments._replace(
+                mean=moments.mean.detach(), variance=moments.variance.detach()
+            )
+        return super()._summary(moments, features, real)

@@ -1,9 +1,9 @@
-"""The parity cases of the `check` command: few, but with a case for each kernel's every path."""
+"""The ops' parity cases: few, but with a case for each kernel's every path."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from bayes_kernels._private import (
     distance_scores,
     draw_key,
     jittered_orders,
+    learned_orders,
     matched_orders,
     observe,
     pass_summary,
@@ -29,40 +30,23 @@ from bayes_kernels._private import (
     repeated_orders,
     state_size,
 )
-
-# What a backend gives, and what it should.
-Results = tuple[list[Tensor], list[Tensor]]
-
-FP32, BF16, FP16, FP64 = torch.float32, torch.bfloat16, torch.float16, torch.float64
-
-
-class Case(NamedTuple):
-    name: str
-    dtypes: tuple[torch.dtype, ...]
-    results: Callable[[str, str, torch.dtype], Results]  # of a backend, a device and a dtype
-    unlike: tuple[str, ...] = ()  # backends that draw other noise than the reference
-
-
-def _against_float64(op: Callable[..., Any], backend: str, *leaves: Tensor) -> Results:
-    """Values, then gradients. One seed gives both runs the same noise and dropout."""
-
-    def run(chosen: str, inputs: list[Tensor]) -> list[Tensor]:
-        torch.manual_seed(1)
-        out = op(*(x.requires_grad_() for x in inputs), backend=chosen)
-        outputs = [out] if isinstance(out, Tensor) else list(out)
-        upstream = [torch.randn(x.shape).bfloat16().to(x) for x in outputs]  # exact in each dtype
-        return [*outputs, *torch.autograd.grad(outputs, inputs, upstream)]
-
-    exact = run("reference", [x.detach().double() for x in leaves])
-    return run(backend, [x.detach() for x in leaves]), exact
+from bayes_kernels._tools.parity.case import (
+    BF16,
+    FP16,
+    FP32,
+    FP64,
+    Comparison,
+    against_float64,
+    case,
+)
+from bayes_kernels._tools.parity.shapes import pooled_attention
 
 
 def _attention(
     shape: tuple[int, int, int, int], backend: str, device: str, dtype: torch.dtype, *,
     spread: float = 1e6, mask: str | None = None, block: int = 0, cancels: bool = False,
     **options: Any,
-) -> Results:  # fmt: skip
-    torch.manual_seed(0)
+) -> Comparison:  # fmt: skip
     batch, heads, n, _ = shape
     positions = (torch.arange(n) + spread * torch.randn(3, n)).argsort().argsort().to(device)
     if mask == "padding":
@@ -82,7 +66,7 @@ def _attention(
     ) -> Any:
         return permuted_attention(q, k, v, positions, bias, relaxed=relaxed, **options, **chosen)
 
-    return _against_float64(attend, backend, *leaves)
+    return against_float64(attend, backend, *leaves)
 
 
 def _plant_cancellation(query: Tensor, key: Tensor, slots: Tensor, bias: Tensor) -> None:
@@ -92,43 +76,44 @@ def _plant_cancellation(query: Tensor, key: Tensor, slots: Tensor, bias: Tensor)
     bias[:, bias.shape[1] // 2 + 1] = -30
 
 
-def _sinkhorn(
+def samples(
     op: Callable[..., Tensor], count: int, n: int, backend: str, device: str, dtype: torch.dtype, *,
     forbidden: float = 0.0, ragged: bool = False, **options: Any,
-) -> Results:  # fmt: skip
-    torch.manual_seed(0)
+) -> Comparison:  # fmt: skip
     scores = 2 * torch.randn(count, n, n)
     scores[(torch.rand_like(scores) < forbidden) & ~torch.eye(n, dtype=torch.bool)] = -math.inf
     if ragged:
         options["sizes"] = torch.linspace(0, n, count).long().to(device)
-    return _against_float64(functools.partial(op, **options), backend, scores.to(device, dtype))
+    return against_float64(functools.partial(op, **options), backend, scores.to(device, dtype))
 
 
 def _assignment(
     count: int, rows: int, columns: int, backend: str, device: str, dtype: torch.dtype
-) -> Results:
+) -> Comparison:
     """Costs are a term for the row, one for the column, and a slack that is 0 on one matching.
 
     Columns outside it have the highest term, so that it is the only best. All sums are exact.
     """
-    torch.manual_seed(0)
     best = torch.rand(count, columns).argsort()[:, :rows]
     slack = torch.randint(1, 1000, (count, rows, columns)).scatter(2, best.unsqueeze(2), 0)
     by_column = best.new_zeros(count, columns).scatter(1, best, -torch.randint_like(best, 2000))
     cost = slack + torch.randint(2000, (count, rows, 1)) + by_column.unsqueeze(1)
     cost = cost.to(device, dtype)
-    found = linear_assignment(cost, backend=backend)
-    rows_of = linear_assignment(-cost.mT, maximize=True, backend=backend)
-    wrong = (found.cpu() != best) | (rows_of.cpu().gather(1, best) != torch.arange(rows))
-    return [wrong], [torch.zeros_like(wrong)]
+
+    def run() -> list[Tensor]:
+        rows_of = linear_assignment(-cost.mT, maximize=True, backend=backend)
+        return [linear_assignment(cost, backend=backend), rows_of.cpu().gather(1, best)]
+
+    return Comparison(run, [best, torch.arange(rows).expand_as(best)])
 
 
-def _linear(
+def linear(
     rows: int, width: int, out: int, backend: str, device: str, dtype: torch.dtype, *,
-    norm: bool = False, **options: Any,
-) -> Results:  # fmt: skip
-    torch.manual_seed(0)
+    norm: bool = False, first_norm: bool = False, **options: Any,
+) -> Comparison:  # fmt: skip
     shapes = {"input": (rows, width), "weight": (out, width), "bias": (out,)}
+    if first_norm:
+        shapes |= {"input_norm_weight": (width,), "input_norm_bias": (width,)}
     if norm:
         shapes |= {"residual": (rows, out), "norm_weight": (out,), "norm_bias": (out,)}
         options["mask"] = (torch.rand(rows) < 0.7).to(device)
@@ -139,13 +124,12 @@ def _linear(
         named: dict[str, Any] = dict(zip(shapes, tensors, strict=True))
         return fused_linear(**named, **options, backend=backend)
 
-    return _against_float64(apply, backend, *leaves)
+    return against_float64(apply, backend, *leaves)
 
 
 def _pooled(
     batch: int, n: int, width: int, out: int, backend: str, device: str, dtype: torch.dtype
-) -> Results:
-    torch.manual_seed(0)
+) -> Comparison:
     mask = (torch.arange(n) < torch.linspace(n, 0, batch).unsqueeze(1)).to(device)
     # Products of eighths are exact, so rounding changes no winner. The first term breaks ties.
     x, weight, bias = (
@@ -153,11 +137,10 @@ def _pooled(
     )
     x[..., 0], weight[:, 0] = torch.arange(n) / 128, 1 / 128
     leaves = (tensor.to(device, dtype) for tensor in (x, weight, bias))
-    return _against_float64(functools.partial(pooled_linear, mask=mask), backend, *leaves)
+    return against_float64(functools.partial(pooled_linear, mask=mask), backend, *leaves)
 
 
-def _pooled_passes(backend: str, device: str, dtype: torch.dtype) -> Results:
-    torch.manual_seed(0)
+def _pooled_passes(backend: str, device: str, dtype: torch.dtype) -> Comparison:
     sizes = (3, 2, 70, 30), (2, 70, 30), (30, 30), (30,), (30,), (30,), (50, 30), (50,)
     tensors, mask = [torch.randn(x).to(device) / 4 for x in sizes], torch.rand(2, 70) < 0.7
     tensors[0][1, :, ::2] = tensors[0][0, :, ::2]
@@ -166,18 +149,19 @@ def _pooled_passes(backend: str, device: str, dtype: torch.dtype) -> Results:
         problem = PassesToPool._make([*(x.to(kind) for x in tensors), mask.to(device), 1e-5])
         return list(pooled_passes(problem, chosen))
 
-    return run(backend, dtype), run("reference", FP64)
+    return Comparison(lambda: run(backend, dtype), run("reference", FP64))
 
 
-def _summary(backend: str, device: str, dtype: torch.dtype) -> Results:
-    torch.manual_seed(0)
-    leaves = (torch.rand(3, 70, width).to(device, dtype) for width in (30, 30, 50))
-    return _against_float64(functools.partial(pass_summary, mask=None), backend, *leaves)
+def summary(
+    batch: int, n: int, d: int, c: int, backend: str, device: str, dtype: torch.dtype
+) -> Comparison:
+    leaves = [torch.rand(batch, n, width).to(device, dtype) for width in (d, d, c)]
+    leaves[2][:, n // 2] += 1  # no tie at the top
+    return against_float64(functools.partial(pass_summary, mask=None), backend, *leaves)
 
 
-def _scores(part: slice, backend: str, device: str, dtype: torch.dtype) -> Results:
+def _scores(part: slice, backend: str, device: str, dtype: torch.dtype) -> Comparison:
     """Of the state after one batch and after three, and the scores of the last."""
-    torch.manual_seed(0)
     batches, mask = torch.randn(3, 90, 9, 20).to(device), (torch.rand(90, 9) < 0.7).to(device)
 
     def run(chosen: str, kind: torch.dtype) -> list[Tensor]:
@@ -188,12 +172,11 @@ def _scores(part: slice, backend: str, device: str, dtype: torch.dtype) -> Resul
             states.append(state.clone())
         return [states[0], states[2], *distance_scores(batch, chosen)][part]
 
-    return run(backend, dtype), run("reference", FP64)
+    return Comparison(lambda: run(backend, dtype), run("reference", FP64))
 
 
-def _orders(kind: str, n: int, backend: str, device: str, dtype: torch.dtype) -> Results:
+def _orders(kind: str, n: int, backend: str, device: str, dtype: torch.dtype) -> Comparison:
     """Against the reference on the CPU, since stored models must give one result everywhere."""
-    torch.manual_seed(0)
     mask, saved, logits = torch.rand(3, n) < 0.7, torch.randint(256, (4,)), torch.randn(3, 20, 20)
     key, slots = draw_key(mask.device), logits[:, 0].argsort()
 
@@ -206,70 +189,75 @@ def _orders(kind: str, n: int, backend: str, device: str, dtype: torch.dtype) ->
         source = key.to(at) if kind == "fresh" else saved.to(at, dtype)
         return list(jittered_orders(source, 3, 1.5, *rest))
 
-    pairs = zip(draw(backend, device), draw("reference", "cpu"), strict=True)
-    wrong = [ours.cpu() != exact for ours, exact in pairs]
-    return wrong, [torch.zeros_like(x) for x in wrong]
+    return Comparison(lambda: draw(backend, device), draw("reference", "cpu"))
 
 
-def _case(
-    name: str, dtypes: tuple[torch.dtype, ...], results: Callable[..., Results],
-    *args: Any, **options: Any,
-) -> Case:  # fmt: skip
-    return Case(name, dtypes, functools.partial(results, *args, **options))
+def _learned(n: int, backend: str, device: str, dtype: torch.dtype) -> Comparison:
+    key, mask = draw_key(torch.device(device)), (torch.rand(3, n) < 0.7).to(device)
+    draw = functools.partial(
+        learned_orders, key=key, tau=torch.tensor(0.7).to(device), n=n, mask=mask
+    )
+    return against_float64(draw, backend, torch.randn(3, 20, 20).to(device, dtype))
 
 
-_ALL = (FP32, BF16, FP16)
+_ALL, _HALF_FIRST = (FP32, BF16, FP16), (BF16, FP32)
 CASES = {
     "permuted_attention": [
-        _case("n=100, padding, variance", _ALL, _attention, (3, 2, 100, 32),
-              mask="padding", reduce="mean_var"),
-        _case("n=65, causal, dropout, relaxed", (FP32,), _attention, (2, 2, 65, 24),
-              is_causal=True, dropout_p=0.2, block=16),
-        _case("n=40, mask of pairs, every pass", (FP16,), _attention, (1, 2, 40, 16),
-              mask="pairs", reduce="none"),
-        _case("n=1040, local orders, variance", (FP32, BF16), _attention, (1, 1, 1040, 64),
-              spread=0.5, reduce="mean_var"),
-        _case("n=1040, uniform orders that cancel", (FP32,), _attention, (1, 1, 1040, 64),
-              cancels=True, reduce="mean_var"),
-        _case("n=1030, uniform orders, padding", (BF16,), _attention, (3, 1, 1030, 16),
-              mask="padding"),
-        _case("n=1030, uniform, causal, dropout", (FP32,), _attention, (1, 1, 1030, 16),
-              is_causal=True, dropout_p=0.2),
+        case("n=300, local orders, padding, relaxed", _HALF_FIRST, _attention, (3, 2, 300, 64),
+             spread=0.5, mask="padding", block=64, dropout_p=0.1, proves=True),
+        case("n=300, local orders, pooled variance", _HALF_FIRST, pooled_attention,
+             (2, 2, 300, 64), proves=True),
+        case("n=100, padding, variance", _ALL, _attention, (3, 2, 100, 32),
+             mask="padding", reduce="mean_var"),
+        case("n=65, causal, dropout, relaxed", (FP32,), _attention, (2, 2, 65, 24),
+             is_causal=True, dropout_p=0.2, block=16),
+        case("n=40, mask of pairs, every pass", (FP16,), _attention, (1, 2, 40, 16),
+             mask="pairs", reduce="none"),
+        case("n=1040, local orders, variance", (FP32, BF16), _attention, (1, 1, 1040, 64),
+             spread=0.5, reduce="mean_var"),
+        case("n=1040, uniform orders that cancel", (FP32,), _attention, (1, 1, 1040, 64),
+             cancels=True, reduce="mean_var"),
+        case("n=1030, uniform orders, padding", (BF16,), _attention, (3, 1, 1030, 16),
+             mask="padding"),
+        case("n=1030, uniform, causal, dropout", (FP32,), _attention, (1, 1, 1030, 16),
+             is_causal=True, dropout_p=0.2),
     ],
     "sinkhorn": [
-        _case("n=7, sizes", (FP32,), _sinkhorn, sinkhorn, 9, 7, ragged=True),
-        _case("n=128, tau=0.1, forbidden pairs", (FP32,), _sinkhorn, sinkhorn, 2, 128,
-              tau=0.1, forbidden=0.3),
-        _case("n=200", (FP32,), _sinkhorn, sinkhorn, 2, 200, n_iters=5),
+        case("n=7, sizes", (FP32,), samples, sinkhorn, 9, 7, ragged=True, proves=True),
+        case("n=128, tau=0.1, forbidden pairs", (FP32,), samples, sinkhorn, 2, 128,
+             tau=0.1, forbidden=0.3),
+        case("n=200", (FP32,), samples, sinkhorn, 2, 200, n_iters=5),
     ],
     "gumbel_sinkhorn": [
-        _case("n=64, 3 samples", _ALL, _sinkhorn, gumbel_sinkhorn, 2, 64, n_samples=3),
-        _case("n=64, 3 hard samples", (FP32, BF16), _sinkhorn, gumbel_sinkhorn, 2, 64,
-              n_samples=3, hard=True),
-        _case("n=300", (FP32,), _sinkhorn, gumbel_sinkhorn, 1, 300, n_iters=5),
+        case("n=64, 3 samples", _ALL, samples, gumbel_sinkhorn, 2, 64, n_samples=3),
+        case("n=64, 3 hard samples", (FP32, BF16), samples, gumbel_sinkhorn, 2, 64,
+             n_samples=3, hard=True, proves=True),
+        case("n=300", (FP32,), samples, gumbel_sinkhorn, 1, 300, n_iters=5),
     ],
     "linear_assignment": [
-        _case("9000 of 4 x 4", (FP32,), _assignment, 9000, 4, 4),
-        _case("70 x 70", (FP32, FP64), _assignment, 3, 70, 70),
-        _case("20 x 1600", (FP32,), _assignment, 2, 20, 1600),
+        case("70 x 70", (FP32, FP64), _assignment, 3, 70, 70, proves=True),
+        case("9000 of 4 x 4", (FP32,), _assignment, 9000, 4, 4),
+        case("20 x 1600", (FP32,), _assignment, 2, 20, 1600),
     ],
     "fused_linear": [
-        _case("128 to 200, ReLU", (FP32,), _linear, 50, 128, 200, relu=True),
-        _case("300 to 70, dropout, norm, mask", (FP32,), _linear, 400, 300, 70,
-              norm=True, input_dropout_p=0.1, dropout_p=0.2)._replace(unlike=("pytorch",)),
-        _case("40 to 70, norm, mask", (FP32,), _linear, 30, 40, 70, norm=True),
+        case("128 to 200, ReLU", _HALF_FIRST, linear, 50, 128, 200, relu=True, proves=True),
+        case("300 to 70, dropout, norm, mask", (FP32, BF16), linear, 400, 300, 70, norm=True,
+             input_dropout_p=0.1, dropout_p=0.2, unlike=("pytorch",), proves=True),
+        case("40 to 70, norm, mask", (FP32,), linear, 30, 40, 70, norm=True),
+        case("40 to 70, pre-norm, GELU", _ALL, linear, 30, 40, 70, first_norm=True, gelu=True),
     ],
     "pooled_linear": [
-        _case("n=200, 30 to 70, padding", (FP32,), _pooled, 4, 200, 30, 70),
-        _case("n=5, 300 to 600, padding", (FP32,), _pooled, 30, 5, 300, 600),
+        case("n=200, 30 to 70, padding", (FP32,), _pooled, 4, 200, 30, 70, proves=True),
+        case("n=5, 300 to 600, padding", (FP32,), _pooled, 30, 5, 300, 600),
     ],
-    "pooled_passes": [_case("3 passes, some equal, padding", (FP32,), _pooled_passes)],
-    "pass_summary": [_case("n=70", (FP32,), _summary)],
-    "batch_moments": [_case("one padded batch", (FP32,), _scores, slice(0, 1))],
-    "merged_moments": [_case("three padded batches", (FP32,), _scores, slice(1, 2))],
-    "distance_scores": [_case("after three batches", (FP32,), _scores, slice(2, None))],
+    "pooled_passes": [case("3 passes, some equal, padding", (FP32,), _pooled_passes)],
+    "pass_summary": [case("n=70", (FP32,), summary, 3, 70, 30, 50, proves=True)],
+    "batch_moments": [case("one padded batch", (FP32,), _scores, slice(0, 1), proves=True)],
+    "merged_moments": [case("three padded batches", (FP32,), _scores, slice(1, 2), proves=True)],
+    "distance_scores": [case("after three batches", (FP32,), _scores, slice(2, None), proves=True)],
     "draw_orders": [
-        _case(f"n=70, {kind}", (FP32,), _orders, kind, 70)
+        case(f"n=70, {kind}", (FP32,), _orders, kind, 70, proves=True)
         for kind in ("fresh", "fixed", "slots", "matched")
     ],
+    "learned_orders": [case("n=70, padding", (FP32,), _learned, 70, proves=True)],
 }  # fmt: skip
