@@ -69,17 +69,21 @@ class Version:
         """One for each launch. Instructions are counted where Triton does all the work."""
         launches = self.compiler.submit(worker.compiled, job, arch)
         traced = job.work in ("attention", "flash") or (job.work == "assignment" and is_ours)
-        traces = iter(self._trace(job) if traced else ())
+        traces = iter(self._trace(job, arch) if traced else ())
         return [
             _count(x, next(traces, None) if hasattr(x, "cubin") else None)
             for x in launches.result()
         ]
 
-    def _trace(self, job: Job) -> list[Any]:
+    def _trace(self, job: Job, arch: int) -> list[Any]:
         options = {name: x for name, x in job.options.items() if name not in ("warps", "stages")}
-        if (key := repr(job._replace(options=options))) not in self.traces:
+        if (
+            key := repr([job._replace(options=options), job.work == "attention" and arch])
+        ) not in self.traces:
             programs = self.programs if job.work == "attention" else 1  # the others' are alike
-            self.traces[key] = self.interpreter.submit(worker.interpreted, job, programs).result()
+            self.traces[key] = self.interpreter.submit(
+                worker.interpreted, job, arch, programs
+            ).result()
         return self.traces[key]
 
 

@@ -89,6 +89,21 @@ def on_device_of(x: Tensor) -> AbstractContextManager[object]:
     return torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
 
 
+def architecture(x: Tensor) -> int:
+    """Of the card that holds x, such as 80. The interpreter passes for an H100."""
+    return 10 * _capability(x.device.index)[0] if x.is_cuda else 90
+
+
+@functools.cache
+def _capability(index: int) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(index)
+
+
+def holds_operands(x: Tensor) -> bool:
+    """Whether products take both operands from registers, as on all but the H100 and its heirs."""
+    return architecture(x) not in (90, 100)
+
+
 def dot_precision(dtype: torch.dtype) -> str:
     """`input_precision` for tl.dot: three tf32 products keep fp32's accuracy.
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from bayes_kernels._runtime import cards
+from bayes_kernels._runtime import cards, triton
 
 
 class Tiles(NamedTuple):
@@ -54,6 +54,12 @@ DEFAULTS: dict[str, dict[int, Tiles]] = {
     "whitened_squares": {ANY: Tiles(128, 8, 2)},
 }
 
+# Where products take both operands from registers, these leave them room.
+NARROWER: dict[str, dict[int, Tiles]] = {
+    "attention_forward": {64: Tiles(128, 4, 2), 128: Tiles(32, 4, 2)},
+    "query_gradients": {64: Tiles(64, 4, 3), 128: Tiles(32, 4, 2)},
+}
+
 _SWEEP: dict[str, tuple[Any, ...]] = {
     "width": (32, 64, 128),
     "stages": (2, 3, 4),
@@ -83,17 +89,20 @@ class Key(NamedTuple):
     def __str__(self) -> str:
         return f"{self.kernel}, size {self.size}"
 
-    def default(self) -> Tiles:
-        return next(tiles for most, tiles in DEFAULTS[self.kernel].items() if self.size <= most)
+    def default(self, narrow: bool = False) -> Tiles:
+        rows = (*NARROWER.get(self.kernel, {}).items(),) * narrow + (
+            *DEFAULTS[self.kernel].items(),
+        )
+        return next(tiles for most, tiles in rows if self.size <= most)
 
     def choices(self) -> dict[str, tuple[Any, ...]]:
         return CHOICES[self.kernel.removesuffix(" fp32")]
 
     def candidates(self) -> Iterator[Tiles]:
-        default = self.default()
-        values = {name: {*own, getattr(default, name)} for name, own in self.choices().items()}
-        for chosen in itertools.product(*values.values()):
-            yield default._replace(**dict(zip(values, chosen, strict=True)))
+        for default in {self.default(False), self.default(True)}:
+            values = {name: {*own, getattr(default, name)} for name, own in self.choices().items()}
+            for chosen in itertools.product(*values.values()):
+                yield default._replace(**dict(zip(values, chosen, strict=True)))
 
 
 class Trial(NamedTuple):
@@ -116,9 +125,10 @@ def trial(forced: dict[Key, Tiles]) -> Iterator[Trial]:
 
 def launch(key: Key, x: Tensor, run: Callable[[Tiles], Any]) -> Any:
     """`run(tiles)` for the card that holds x. It times nothing."""
+    default = key.default(triton.holds_operands(x))
     if _trials:
         forced, used = _trials[-1]
-        used[key] = forced.get(key, key.default())
+        used[key] = forced.get(key, default)
         return run(used[key])
     if x.is_cuda and (tuned := stored(key, x.device.index)):
         from triton.runtime.errors import OutOfResources
@@ -126,7 +136,7 @@ def launch(key: Key, x: Tensor, run: Callable[[Tiles], Any]) -> Any:
         # A mask or dropout may need more shared memory than the case that was tuned.
         with contextlib.suppress(OutOfResources):
             return run(tuned)
-    return run(key.default())
+    return run(default)
 
 
 @functools.cache

@@ -8,8 +8,11 @@ import contextlib
 import dataclasses
 import math
 import re
+import sys
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import triton
 from torch import Tensor
@@ -124,12 +127,19 @@ class _Driver:
 _DRIVER = _Driver()
 
 
+def passing_for(arch: int) -> contextlib.AbstractContextManager[Any]:
+    """The package then takes that card's tiles, in the versions that ask."""
+    host = sys.modules.get("bayes_kernels._runtime.triton", SimpleNamespace())
+    return mock.patch.object(host, "architecture", lambda x: arch, create=True)
+
+
 @contextlib.contextmanager
 def stand_in(arch: int) -> Iterator[list[Launch]]:
     """Yields a list that receives each Launch. The driver stays active for the whole process."""
     triton.runtime.driver.set_active(_DRIVER)
     _DRIVER.arch, _DRIVER.launches = arch, []
     try:
-        yield _DRIVER.launches
+        with passing_for(arch):
+            yield _DRIVER.launches
     finally:
         _DRIVER.arch, _DRIVER.launches = 0, []

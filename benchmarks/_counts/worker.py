@@ -44,11 +44,11 @@ def compiled(job: Job, arch: int) -> list[Any]:
         return []
 
 
-def interpreted(job: Job, programs: int) -> list[Any]:
+def interpreted(job: Job, arch: int, programs: int) -> list[Any]:
     """The lines that some programs of each Triton launch run."""
-    from benchmarks._counts import trips
+    from benchmarks._counts import driver, trips
 
     work = job.prepared("cpu")
-    with trips.traced(programs) as found:
+    with driver.passing_for(arch), trips.traced(programs) as found:
         work()
     return found

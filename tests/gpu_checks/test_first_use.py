@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from bayes_kernels.__main__ import main
-from bayes_kernels._runtime import backends, cards, cuda, proofs, tuning
+from bayes_kernels._runtime import backends, cards, cuda, proofs, triton, tuning
 from bayes_kernels._runtime.tuning import Key, Tiles
 from bayes_kernels._tools import check, prove, tune
 from bayes_kernels._tools.parity.case import Comparison
@@ -31,6 +31,7 @@ def card(monkeypatch, tmp_path):
         monkeypatch.setattr(backends.module(op, "triton"), "why_missing", lambda: None)
     monkeypatch.setattr(cuda, "_load", lambda op: "nvcc was not found.")
     monkeypatch.setattr(cuda, "is_built", lambda op: False)
+    monkeypatch.setattr(triton, "architecture", lambda x: 90)
     monkeypatch.setattr(proofs, "_found", {})
     monkeypatch.setattr(backends, "_warned", set())
     tuning.stored.cache_clear()

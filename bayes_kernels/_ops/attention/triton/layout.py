@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._ops.attention.problem import Problem
+from bayes_kernels._runtime import triton
 from bayes_kernels._runtime.op import Layout
 from bayes_kernels._runtime.triton import (
     ceil_div,
@@ -135,7 +136,8 @@ def configure(p: Problem, tiles: Tiles) -> Config:
     step = max(rows // 2, 16)
     held = step * ceil_div(rows + 2 * aligned(width // 2 + _USUAL_MOVE), step)
     # Beside the window's weights, the variance keeps four tiles of outputs, and the mean one.
-    fits = padded_d * (1 if half else 2) <= (128 if p.reduce == "mean" else 64)
+    roomy = p.reduce == "mean" and not triton.holds_operands(p.query)
+    fits = padded_d * (1 if half else 2) <= (128 if roomy else 64)
     return Config(
         d=d,
         padded_d=padded_d,

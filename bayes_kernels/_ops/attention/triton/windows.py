@@ -38,6 +38,7 @@ from bayes_kernels._ops.attention.triton.tiles import (
 from bayes_kernels._runtime.triton_parts import INF, any_of
 
 SCAN, GATHER_COST = tl.constexpr(512), tl.constexpr(layout.GATHER_COST)
+SAMPLED = tl.constexpr(128)  # tiles, by whose mean window a sample gathers its strays or not
 
 
 class Window(NamedTuple):
@@ -73,14 +74,13 @@ def planned(x: Head, tile: tl.tensor, ENTRY: tl.constexpr) -> tl.tensor:
 def window_of(x: Head, tile: tl.tensor, C: tl.constexpr) -> Window:
     low, high, strays = planned(x, tile, LOW), planned(x, tile, HIGH), tl.cast(0, tl.int1)
     if C.gather:
-        widths = tl.zeros((SCAN,), tl.int64)
-        for start in range(0, tile_count(x.s), SCAN):
-            tiles = start + tl.arange(0, SCAN)
-            exists = tiles < tile_count(x.s)
-            widths += tl.load(address(x.plan, tiles, HIGH), mask=exists, other=0)
-            widths -= tl.load(address(x.plan, tiles, LOW), mask=exists, other=0)
-        affordable = tl.cast(2 * x.s.radius + 1, tl.int64) * GATHER_COST + C.rows
-        strays = tl.sum(widths) > affordable * tile_count(x.s)
+        # With no loop: Triton then loses the alignment of every tile whose place follows from it.
+        tiles = tl.arange(0, SAMPLED) * tl.cdiv(tile_count(x.s), SAMPLED)
+        exists = tiles < tile_count(x.s)
+        ends = tl.load(address(x.plan, tiles, HIGH), mask=exists, other=0)
+        widths = ends - tl.load(address(x.plan, tiles, LOW), mask=exists, other=0)
+        affordable = tl.cast(2 * x.s.radius + 1, tl.int32) * GATHER_COST + C.rows
+        strays = tl.sum(tl.where(exists, widths - affordable, 0).to(tl.float32)) > 0
         low = tl.where(strays, tile * C.rows, low)
         high = tl.where(strays, low + C.rows, high)
     return Window(low, high, strays, tl.load(x.gentle.ptr) != 0)
