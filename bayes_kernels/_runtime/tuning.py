@@ -56,7 +56,6 @@ DEFAULTS: dict[str, dict[int, Tiles]] = {
 
 # Where products take both operands from registers, these leave them room.
 NARROWER: dict[str, dict[int, Tiles]] = {
-    "attention_forward": {64: Tiles(128, 4, 2), 128: Tiles(32, 4, 2)},
     "query_gradients": {64: Tiles(64, 4, 3), 128: Tiles(32, 4, 2)},
 }
 

@@ -53,6 +53,11 @@ class Launch:
         return set(re.findall(r"\b(HG?MMA)\b", self.sass))
 
     @property
+    def is_serialised(self) -> bool:
+        """Whether ptxas has made each asynchronous product wait for the one before."""
+        return self.sass.count("WARPGROUP.DEPBAR") >= self.sass.count("HGMMA") > 0
+
+    @property
     def sass(self) -> str:
         return sass.dump(self.cubin, "nvdisasm", "-gi", "-c")
 

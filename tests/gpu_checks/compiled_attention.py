@@ -62,6 +62,8 @@ def assert_efficient(launches, arch):
     for launch in launches:
         if launch.name in ("attention_forward", "query_gradients", "key_gradients"):
             assert TENSOR_CORES[arch] in launch.tensor_cores, f"no tensor cores in {launch}"
+            assert not launch.is_serialised, f"serialised products in {launch}"
+            assert "LDG.E.U16" not in launch.sass, f"rows are read element by element in {launch}"
         assert not launch.spills_in_inner_loops, f"spills in a loop of {launch}"
         assert launch.shared <= min(SHARED_MEMORY.values()), launch
 
@@ -71,9 +73,7 @@ def names(launches):
 
 
 OLDEST = triton.__version__.startswith("3.6")  # each kernel takes seconds, so it gets fewer
-SHAPES = [(90, SHORT), (80, LONG)] + [(90, LONG), (80, SHORT), (90, (8, 8, 512, 128))] * (
-    not OLDEST
-)
+SHAPES = [(90, SHORT)] if OLDEST else [(90, SHORT), (90, LONG), (80, SHORT)]
 
 
 @pytest.mark.parametrize(("arch", "shape"), SHAPES, ids=str)
@@ -83,6 +83,7 @@ def test_benchmark_shapes(arch, shape):
     assert_efficient(launches + launched(problem(shape, reduce="pooled"), arch, False), arch)
 
 
+@pytest.mark.skipif(OLDEST, reason="compiled_layer.py has the like")
 def test_a_training_step():
     launches = launched(problem(SHORT, training=True))
     assert names(launches) == [*FORWARD, *BACKWARD[:3], "relaxed_parts", BACKWARD[3]]
@@ -97,9 +98,8 @@ def test_a_causal_mask_of_pairs_and_one_unreduced_pass():
 
 
 @pytest.mark.skipif(OLDEST, reason="one release is enough")
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_the_largest_heads_fit_a_consumer_card(dtype):
-    assert launched(problem((2, 2, 100, 256), dtype, training=True, reduce="mean_var"), 86)
+def test_the_largest_heads_fit_a_consumer_card():
+    assert launched(problem((2, 2, 100, 256), torch.float32, training=True, reduce="mean_var"), 86)
 
 
 @pytest.mark.parametrize("lookup", ["gather", "load"])

@@ -130,12 +130,12 @@ class Strays:
         """Gathers strays at any length."""
         import triton.language as tl
 
-        from bayes_kernels._ops.attention.triton import windows
+        from bayes_kernels._ops.attention.triton import prepare
 
         monkeypatch.setattr(layout, "GATHER_FROM", 0)
         monkeypatch.setattr(layout, "GATHER_COST", 0)
         if self.target.device == "cpu":  # a compiled kernel keeps its constants
-            monkeypatch.setattr(windows, "GATHER_COST", tl.constexpr(0))
+            monkeypatch.setattr(prepare, "GATHER_COST", tl.constexpr(0))
         return direct_tiles(monkeypatch)
 
     @pytest.mark.parametrize(

@@ -178,13 +178,14 @@ def _prepare(p: Problem, tables: Saved, inputs: Inputs, s: Scalars) -> None:
         len(tables.by_rank),
         tables.words.shape[:2].numel(),
     )
+    config = layout.configure(p, Tiles(0))
     masks = math.prod(slices) * ceil_div(layout.row_length(s.n), MASK_COLS.value)
     prepare_tables[(sum(counts) + s.heads + masks,)](
         inputs, s, Strided(p.positions, by_pass, by_batch, 0, 0, by_token),
         _optional(p.mask, p), slices[1],
         _optional(None if p.ranks is None else p.ranks[:, None, None], p),
         _optional(tables.by_rank, p), None if p.dropout_key is None else p.dropout_key.contiguous(),
-        *counts, p.ranks is not None, layout.configure(p, Tiles(0)), **Tiles(0).options(),
+        *counts, p.ranks is not None, config, **Tiles(0, config.scan // 128).options(),
     )  # fmt: skip
 
 

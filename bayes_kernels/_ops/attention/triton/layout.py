@@ -120,6 +120,8 @@ class Config(NamedTuple):
     query_mask: bool
     straddles: bool  # whether a far tile may lie on both sides of the window: fewer, dearer tiles
     gather: bool  # whether a sample with wide windows gathers its strays instead
+    reloads: bool  # whether operands take registers, and are better read again than kept
+    scan: int  # tokens that a program of the plan reads at a time
     rows: int  # tokens that a program owns
     step: int  # tokens in a tile of the window
     held: int  # a window of up to so many keys stays in registers
@@ -136,8 +138,7 @@ def configure(p: Problem, tiles: Tiles) -> Config:
     step = max(rows // 2, 16)
     held = step * ceil_div(rows + 2 * aligned(width // 2 + _USUAL_MOVE), step)
     # Beside the window's weights, the variance keeps four tiles of outputs, and the mean one.
-    roomy = p.reduce == "mean" and not triton.holds_operands(p.query)
-    fits = padded_d * (1 if half else 2) <= (128 if roomy else 64)
+    fits = padded_d * (1 if half else 2) <= (128 if p.reduce == "mean" else 64)
     return Config(
         d=d,
         padded_d=padded_d,
@@ -154,6 +155,8 @@ def configure(p: Problem, tiles: Tiles) -> Config:
         query_mask=p.query_mask is not None,
         straddles=n < GATHER_FROM,
         gather=n >= GATHER_FROM and width * GATHER_COST <= n,
+        reloads=triton.holds_operands(p.query),
+        scan=2048 if n >= GATHER_FROM else 512,
         rows=rows,
         step=step,
         held=held if fits and held <= _WIDEST_HELD else 0,

@@ -27,6 +27,7 @@ from bayes_kernels._ops.attention.triton.tiles import (
     TOKEN,
     address,
     dropped,
+    every,
     exp,
     in_head,
     in_pass,
@@ -53,13 +54,15 @@ def _gathered_tile(
 ) -> tuple[tl.tensor, tl.tensor, Stats]:
     """Unbiased scores, gradient . value and statistics of any queries and keys; -1 is no token."""
     terms, real = key_terms(x, j, C), is_query(x, i, C)
-    seen = terms != -INF
+    stats, seen = stats_along(load_stats(up, m, i, real), 0), terms != -INF
+    if not (C.key_mask or C.query_mask):  # Any row will do for no token, and then needs no mask.
+        i, j = tl.maximum(i, 0), tl.maximum(j, 0)
+        real, seen = every(i), every(j)
     dots = products(load_rows(x.query, i, real, C), load_rows(x.key, j, seen, C), C)
     scores = to_scores(x, dots, i[:, None], j[None, :], terms[None, :], False, C)
     dots = products(load_rows(in_pass(up.grad, m), i, real, C), load_rows(x.value, j, seen, C), C)
     words, others = words_of(x, AS_QUERY, i, real, C), words_of(x, AS_KEY, j, seen, C)
-    dots = dropped(x, dots, words[:, None], others[None, :], C)
-    return scores, dots, stats_along(load_stats(up, m, i, real), 0)
+    return scores, dropped(x, dots, words[:, None], others[None, :], C), stats
 
 
 @triton.jit(do_not_specialize=["parts", "batch"])

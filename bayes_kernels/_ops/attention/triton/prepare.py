@@ -31,10 +31,12 @@ PLAN_SIZE, CHUNK = tl.constexpr(layout.PLAN_SIZE), tl.constexpr(512)
 MASK_ROWS, MASK_COLS = tl.constexpr(32), tl.constexpr(128)
 # Up to this size, a bias's exponential times a score's stays well inside fp32's range.
 GENTLE = tl.constexpr(30.0)
+GATHER_COST = tl.constexpr(layout.GATHER_COST)
 
 # A tile's row of the plan. Its window is LOW...HIGH-1: every token that counts, and that some pass
 # puts within R slots of one of the tile's. Nearness is mutual, so it serves queries and keys.
-LOW, HIGH, LAST_SLOT = map(tl.constexpr, range(3))  # the last is past every query's slot
+# Under STRAYS it is the tile alone. LAST_SLOT is past every query's slot.
+LOW, HIGH, STRAYS, LAST_SLOT = map(tl.constexpr, range(4))
 # From each of these on, four entries: the range that holds the sample's keys or queries, whether
 # that has no hole or additive term, and whether the tile has any.
 KEYS, QUERIES = tl.constexpr(4), tl.constexpr(8)
@@ -136,28 +138,38 @@ def _fill_plan(
     n, start = x.s.n, tile * C.rows
     own = start + tl.arange(0, C.rows)
     own_counts = _counts(x, mask, own, C)
-    low, high = tl.full((CHUNK,), 0, tl.int32) + start, tl.zeros((CHUNK,), tl.int32)
-    last_slot = tl.zeros((CHUNK,), tl.int32)
+    scan = tl.reshape(tl.arange(0, C.scan), (C.scan // C.rows, C.rows))
+    low, high, last_slot = 0 * scan + start, 0 * scan, 0 * scan
+    longest = tl.zeros((), tl.float32)
     for m in range(x.s.passes):
-        slots = _load_places(in_pass(positions, m), own, n)
+        places, jumps = in_pass(positions, m), tl.zeros((C.scan // C.rows,), tl.float32)
+        slots = _load_places(places, own, n)
         least = tl.min(tl.where(own_counts, slots, n + x.s.radius)) - x.s.radius
         most = tl.max(tl.where(own_counts, slots, -1 - x.s.radius)) + x.s.radius
-        for at in range(0, n, CHUNK):
-            tokens = at + tl.arange(0, CHUNK)
-            others = _load_places(in_pass(positions, m), tokens, n)
-            near = _counts(x, mask, tokens, C) & (others >= least) & (others <= most)
+        for at in range(0, n, C.scan):
+            tokens = at + scan
+            others, counts = _load_places(places, tokens, n), _counts(x, mask, tokens, C)
+            near = counts & (others >= least) & (others <= most)
             low = tl.where(near, tl.minimum(low, tokens), low)
             high = tl.where(near, tl.maximum(high, tokens + 1), high)
-            last_slot = tl.where(
-                is_query(x, tokens, C), tl.maximum(last_slot, others + 1), last_slot
-            )
+            last_slot = tl.maximum(last_slot, tl.where(is_query(x, tokens, C), others + 1, 0))
+            if C.gather:
+                jump = tl.abs(_load_places(places, tokens + 1, n) - others)
+                jump = tl.where(counts & _counts(x, mask, tokens + 1, C), jump, 0)
+                jumps += tl.max(jump, 1).to(tl.float32)
+        longest = tl.maximum(longest, tl.sum(jumps) / tile_count(x.s))
 
     # Whole steps, which hold the tile itself and end with the last tile at the latest.
     first = tl.min(low) // ALIGNMENT * ALIGNMENT
     length = tl.cdiv(tl.maximum(tl.max(high), start + C.rows) - first, C.step) * C.step
     first = tl.minimum(first, tile_count(x.s) * C.rows - length)
+    # All of a sample's tiles must agree on this. A window reaches about as far each way as the
+    # longest jump between two neighbours' slots in its tile.
+    strays = 2 * longest > tl.cast(2 * x.s.radius + 1, tl.float32) * GATHER_COST
+    first, length = tl.where(strays, start, first), tl.where(strays, C.rows, length)
     entry = tl.arange(0, PLAN_SIZE)
     row = tl.where(entry == LOW, first, tl.where(entry == HIGH, first + length, 0))
+    row = tl.where(entry == STRAYS, strays.to(tl.int32), row)
     row = tl.where(entry == LAST_SLOT, tl.max(last_slot), row)
     if C.planned_mask:
         has_keys = any_of(_planned_terms(x, mask, own, C) != -INF)

@@ -16,6 +16,7 @@ from bayes_kernels._ops.attention.triton.tiles import (
     ORIGIN,
     SLOT,
     add_product,
+    awaited,
     dropped,
     entries_of,
     every,
@@ -132,6 +133,7 @@ def _sweep(
         weighted = add_product(
             weighted * decay[:, None], weights, load_rows(x.value, j, seen, C), C
         )
+        weighted = awaited(weighted, position)
     return Softmax(top, total, weighted)
 
 
@@ -140,7 +142,6 @@ def far_field(
     x: Head, q: tl.tensor, i: tl.tensor, keys: Extent, w: Window, C: tl.constexpr
 ) -> Softmax:
     bulk, rest = far_runs(keys, w, C)
-    # In the other order, ptxas makes the main loop's products wait for each other.
     sums = _sweep(x, _empty(C), q, i, rest, keys.last, 0, REST, C)
     if C.planned_mask or not C.key_mask:
         sums = _sweep(x, sums, q, i, bulk, keys.last, 0, BULK, C)

@@ -96,16 +96,17 @@ def through_held_mean(
         dots += (products(grad, values[part], C),)
     dots, slopes = after_dropout(x, dots, i, held.keys, C), zeros_like(dots)
     norms, deltas = tl.zeros_like(far_pull), tl.zeros_like(far_pull)
+    top = tl.where(real & (held.top != -INF), held.top, INF)
     for m in tl.range(x.s.passes, num_stages=1):
         weights = times(held.weights, factors_of(x, table, i, held.keys, m, C))
         norm = inverse(held.far_total + row_sums(weights))
-        stats = _stats(held.top, norm, (far_pull + row_sums(times(weights, dots))) * norm, real)
-        store_stats(up, m, i, stats)
+        stats = _stats(top, norm, (far_pull + row_sums(times(weights, dots))) * norm, top != INF)
+        store_stats(up, m, afresh(i, m), Stats(top, stats.norm, stats.delta))
         norms, deltas, pulls = norms + stats.norm, deltas + stats.delta, ()
         for part in tl.static_range(len(dots)):
             pulls += (dots[part] * stats.norm[:, None] - stats.delta[:, None],)
         slopes = plus(slopes, times(weights, pulls))
-    _store_far(x, up, i, Stats(tl.where(norms == 0, INF, held.top), norms, deltas), C)
+    _store_far(x, up, i, Stats(top, norms, deltas), C)
     dq = tl.zeros((C.rows, C.padded_d), tl.float32)
     return add_products(dq, slopes, rows_of(x, x.key, held.keys, C), C)
 

@@ -161,6 +161,15 @@ def add_product(
 
 
 @triton.jit
+def awaited(product: tl.tensor, counter: tl.tensor) -> tl.tensor:
+    """The product itself, through a choice that LLVM removes, so that a loop's turn waits for it.
+
+    One that is still running as the loop turns makes ptxas serialise all of a kernel's (C7515).
+    """
+    return tl.where((counter & 0x3FFFFFFF) >= 0, product, 0.0)
+
+
+@triton.jit
 def exp(score: tl.tensor, C: tl.constexpr) -> tl.tensor:
     return tl.exp2(score * (LOG2_E / C.unit))
 

@@ -41,6 +41,7 @@ from bayes_kernels._ops.attention.triton.tiles import (
     add_product,
     address,
     afresh,
+    awaited,
     dropped,
     entries_of,
     every,
@@ -142,13 +143,14 @@ def query_gradients(
             tl.debug_barrier()
             dq = _near_keys(x, up, q, start, keys, w, direct, REDUCE == "mean", C)
         tl.debug_barrier()
-        if REDUCE != "mean":
-            grad = load_rows(up.far_grad, i, real, C)
-        if not direct:
-            bulk, rest = far_runs(keys, w, C)
-            dq = _sweep_keys(x, up, dq, q, grad, i, rest, keys, s.passes, REST, C)
-            if C.planned_mask or not C.key_mask:
-                dq = _sweep_keys(x, up, dq, q, grad, i, bulk, keys, s.passes, BULK, C)
+        if C.reloads or REDUCE != "mean":
+            i = tokens_from(afresh(start, s.passes), C.rows)
+            real = is_query(x, i, C)
+            q, grad = load_rows(x.query, i, real, C), load_rows(up.far_grad, i, real, C)
+        bulk, rest = far_runs(keys, w, C)  # in which a direct tile has no weights
+        dq = _sweep_keys(x, up, dq, q, grad, i, rest, keys, s.passes, REST, C)
+        if C.planned_mask or not C.key_mask:
+            dq = _sweep_keys(x, up, dq, q, grad, i, bulk, keys, s.passes, BULK, C)
     else:
         store_no_stats(x, up, i)
     if C.gather:
@@ -201,7 +203,7 @@ def _sweep_keys(
         t = _weighing(x, up, scores, i, j, every(i), m, table, 0, KIND, C)
         others = words_of(x, AS_KEY, j, seen, C)[None, :]
         dots = dropped(x, products(grad, v, C), words, others, C)
-        dq = add_product(dq, t.e * (t.mix * dots - t.less), k, C)
+        dq = awaited(add_product(dq, t.e * (t.mix * dots - t.less), k, C), position)
     return dq
 
 
@@ -305,7 +307,7 @@ def _sweep_queries(
         dv = add_product(dv, weights, grad, C)
         dots = products(own.v, grad, C)
         slopes = weights * dots - t.e * t.less if C.dropout else t.e * (t.mix * dots - t.less)
-        dk = add_product(dk, slopes, q, C)
+        dk = awaited(add_product(dk, slopes, q, C), position)
     return dk, dv
 
 

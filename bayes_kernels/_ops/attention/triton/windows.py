@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from bayes_kernels._ops.attention.triton import layout
 from bayes_kernels._ops.attention.triton.layout import Head, Strided
 from bayes_kernels._ops.attention.triton.prepare import (
     ALIGNMENT,
@@ -22,6 +21,7 @@ from bayes_kernels._ops.attention.triton.prepare import (
     OWN,
     QUERIES,
     SOLID,
+    STRAYS,
 )
 from bayes_kernels._ops.attention.triton.tiles import (
     TOKEN,
@@ -31,14 +31,12 @@ from bayes_kernels._ops.attention.triton.tiles import (
     load_rows,
     look_up,
     row_products,
-    tile_count,
     to_scores,
     tokens_from,
 )
 from bayes_kernels._runtime.triton_parts import INF, any_of
 
-SCAN, GATHER_COST = tl.constexpr(512), tl.constexpr(layout.GATHER_COST)
-SAMPLED = tl.constexpr(128)  # tiles, by whose mean window a sample gathers its strays or not
+SCAN = tl.constexpr(512)
 
 
 class Window(NamedTuple):
@@ -72,17 +70,8 @@ def planned(x: Head, tile: tl.tensor, ENTRY: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def window_of(x: Head, tile: tl.tensor, C: tl.constexpr) -> Window:
-    low, high, strays = planned(x, tile, LOW), planned(x, tile, HIGH), tl.cast(0, tl.int1)
-    if C.gather:
-        # With no loop: Triton then loses the alignment of every tile whose place follows from it.
-        tiles = tl.arange(0, SAMPLED) * tl.cdiv(tile_count(x.s), SAMPLED)
-        exists = tiles < tile_count(x.s)
-        ends = tl.load(address(x.plan, tiles, HIGH), mask=exists, other=0)
-        widths = ends - tl.load(address(x.plan, tiles, LOW), mask=exists, other=0)
-        affordable = tl.cast(2 * x.s.radius + 1, tl.int32) * GATHER_COST + C.rows
-        strays = tl.sum(tl.where(exists, widths - affordable, 0).to(tl.float32)) > 0
-        low = tl.where(strays, tile * C.rows, low)
-        high = tl.where(strays, low + C.rows, high)
+    low, high = planned(x, tile, LOW), planned(x, tile, HIGH)
+    strays = planned(x, tile, STRAYS) != 0 if C.gather else tl.cast(0, tl.int1)
     return Window(low, high, strays, tl.load(x.gentle.ptr) != 0)
 
 
