@@ -1,6 +1,6 @@
 """Runs the GPU checks, tests and benchmarks within a time limit, into one JSON file.
 
-It needs no install and no network: only torch, Triton, pytest, ninja and nvcc. The file is
+It needs no install and no network: only torch, Triton, pytest and ninja. The file is
 rewritten every second, and work that the limit cuts off is reported as such, never as passed.
 
     python -m benchmarks.gpu_report --output gpu.json

@@ -69,7 +69,7 @@ def permuted_attention(
             N ranks.
         ranks: (B, n), numbering each sample's real tokens, with -1 for padding. Default 0...n-1.
         query_mask: (B, n) boolean. Where it is False the results are zero, no gradient flows
-            from them, and the query may hold anything. On the CPU those rows cost no work.
+            from them, and the query may hold anything. Those rows are skipped.
         backend: None for the fastest that fits, or the name of one, which never falls back.
     """
     problem = _problem(
