@@ -102,9 +102,14 @@ def resolve(
 ) -> str:
     backend = _from_environment(op) if backend is None else backend
     if backend is None:
-        return (
-            in_pytorch(op)[0] if obstacle or not suited else _fastest(op, device, dtype, preferred)
-        )
+        names = fused(op) if suited else ()
+        if (
+            preferred
+            and device == module(op, preferred).DEVICE
+            and module(op, preferred).is_built()
+        ):
+            names = (preferred, *names)
+        return _first_to_fit(op, () if obstacle else names, device, dtype)
     if backend in in_pytorch(op):
         return backend
     if backend not in fused(op):
@@ -142,10 +147,7 @@ def why_unavailable(op: str, backend: str) -> str | None:
     )
 
 
-def _fastest(op: str, device: str, dtype: torch.dtype, preferred: str | None) -> str:
-    names = fused(op)
-    if preferred and device == module(op, preferred).DEVICE and module(op, preferred).is_built():
-        names = (preferred, *names)
+def _first_to_fit(op: str, names: tuple[str, ...], device: str, dtype: torch.dtype) -> str:
     warned = False
     for name in names:
         kernels = module(op, name)

@@ -97,6 +97,7 @@ def _proved(op: str, backend: str, index: int) -> str | None:
             stack.enter_context(filelock.FileLock(cards.path(index).with_suffix(".proving")))
         if _entry(op, backend, index):
             return _known(op, backend, index)
+        print(f"bayes_kernels: checking {op} on this card, once", file=sys.stderr, flush=True)
         cause, conclusive = _run_child(op, backend, index)
         if conclusive:
             remember(op, backend, index, cause)

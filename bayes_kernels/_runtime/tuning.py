@@ -61,6 +61,7 @@ NARROWER: dict[str, dict[int, Tiles]] = {
 
 _SWEEP: dict[str, tuple[Any, ...]] = {
     "width": (32, 64, 128),
+    "warps": (4, 8),
     "stages": (2, 3, 4),
     "registers": (0, 168, 128),
     "lookup": ("shuffle", "gather", "load"),

@@ -12,7 +12,7 @@ from bayes_kernels._runtime import backends, proofs
 from bayes_kernels._runtime.triton import is_interpreted, why_no_card
 from bayes_kernels._tools import info, options, plugins
 from bayes_kernels._tools.parity import shapes
-from bayes_kernels._tools.parity.case import Case, judge
+from bayes_kernels._tools.parity.case import Case, judge, lacks_memory
 from bayes_kernels._tools.parity.ops import CASES
 
 FORMAT_VERSION = 1
@@ -105,16 +105,21 @@ def _line(row: Row) -> str:
 
 def _remember(rows: list[Row]) -> None:
     """These verdicts replace those of each op's first use on the card."""
-    causes: dict[tuple[str, str, int], str | None] = {}
+    verdicts = collections.defaultdict(list)
     for row in rows:
         fused = row["backend"] not in backends.IN_PYTORCH and row["op"] in backends.OPS
         if fused and row["device"].startswith("cuda") and row["outcome"] != "missing":
-            index = torch.device(row["device"]).index
+            verdicts[row["op"].removeprefix("gumbel_"), row["backend"], row["device"]].append(row)
+        if "CUDA error" in (row["cause"] or ""):  # it may have spoiled all that followed
+            break
+    for (op, backend, device), own in verdicts.items():
+        causes = [row["cause"] for row in own if row["cause"]]
+        faults = [cause for cause in causes if not lacks_memory(cause)]
+        whole = {op, f"gumbel_{op}"} & CASES.keys() == {row["op"] for row in own}
+        if faults or (whole and not causes):
+            index = torch.device(device).index
             card = torch.cuda.current_device() if index is None else index
-            key = row["op"].removeprefix("gumbel_"), row["backend"], card
-            causes[key] = causes.get(key) or row["cause"]
-    for key, cause in causes.items():
-        proofs.remember(*key, cause)
+            proofs.remember(op, backend, card, faults[0] if faults else None)
 
 
 def _targets(ops: list[str], devices: list[str]) -> Iterator[tuple[str, str, str]]:

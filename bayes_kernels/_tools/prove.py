@@ -6,7 +6,7 @@ import sys
 import torch
 
 from bayes_kernels._runtime import proofs
-from bayes_kernels._tools.parity.case import judge
+from bayes_kernels._tools.parity.case import judge, lacks_memory
 from bayes_kernels._tools.parity.ops import CASES
 
 
@@ -15,7 +15,7 @@ def failure(op: str, backend: str, device: str) -> str | None:
     torch.ones(1, device=device)
     for case in (case for name in (op, f"gumbel_{op}") for case in CASES.get(name, ())):
         if case.proves and (cause := judge(case, backend, device, case.dtypes[0]).failure):
-            if "out of memory" in cause or "ALLOC_FAILED" in cause:
+            if lacks_memory(cause):
                 raise MemoryError(cause.partition("\n")[0])
             return f"in the case {case.name!r}, {cause.strip()[-400:]}"
     return None

@@ -20,8 +20,8 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks._counts import sass
 
-# Bytes of shared memory for one block, by architecture: A100, the RTX 30 series, H100.
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+# Bytes of shared memory for one block, by architecture: A100, the RTX 30 series, H100, B200.
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 

@@ -102,6 +102,11 @@ def test_the_largest_heads_fit_a_consumer_card():
     assert launched(problem((2, 2, 100, 256), torch.float32, training=True, reduce="mean_var"), 86)
 
 
+@pytest.mark.skipif(OLDEST, reason="one release is enough")
+def test_a_b200_compiles_it():
+    assert names(launched(problem((2, 2, 300, 64)), 100)) == FORWARD + BACKWARD
+
+
 @pytest.mark.parametrize("lookup", ["gather", "load"])
 def test_the_other_lookups_compile(lookup):
     key = tuning.Key("attention_forward", 16)

@@ -74,7 +74,7 @@ def test_a_padded_pre_norm_layer_that_trains_its_heads():
 @pytest.mark.parametrize("size", [1, 20_000])
 def test_the_other_paths_compile(size):
     """Triton makes a size of 1 a constant, which the interpreter does not."""
-    mask, side = meta(1, size, dtype=torch.bool), min(size, 1500)
+    mask, side = meta(1, size, dtype=torch.bool), min(size, 5008)
 
     def work():
         x, weight, scale = meta(1, size, size), meta(size, size), meta(size)

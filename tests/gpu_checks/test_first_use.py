@@ -84,6 +84,15 @@ def test_check_replaces_a_remembered_verdict(card, monkeypatch):
     assert cards.read(card)["proofs"]["sinkhorn triton"]["failure"] == "off"
 
 
+def test_check_stores_nothing_from_a_full_card_a_spoiled_context_or_half_an_op(card):
+    def row(op, cause=None):
+        return {"op": op, "backend": "triton", "device": "cuda", "outcome": "", "cause": cause}
+
+    rows = [row("fused_linear", "CUDA out of memory"), row("sinkhorn")]
+    check._remember([*rows, row("draw_orders", "CUDA error: fault"), row("pass_summary", "same")])
+    assert list(cards.read(card)["proofs"]) == ["draw_orders triton"]
+
+
 def test_a_child_with_no_verdict_is_not_remembered(card, monkeypatch):
     child(monkeypatch, status=1)
     with pytest.warns(RuntimeWarning, match=r"could not run \(no memory\)"):
@@ -114,6 +123,7 @@ def test_the_cuda_solver_is_preferred_only_where_it_is_built(card, monkeypatch):
     monkeypatch.setattr(cuda, "_load", lambda op: object())
     monkeypatch.setattr(cuda, "is_built", lambda op: True)
     assert chosen(op="linear_assignment", preferred="cuda") == "cuda"
+    assert chosen(op="linear_assignment", preferred="cuda", suited=False) == "cuda"
     assert chosen(op="linear_assignment") == "triton"
 
 

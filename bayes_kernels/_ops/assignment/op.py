@@ -18,7 +18,7 @@ from torch import Tensor
 
 from bayes_kernels._ops.assignment import BACKENDS
 from bayes_kernels._ops.assignment.checks import check_cost, check_solved
-from bayes_kernels._ops.assignment.triton import LARGE
+from bayes_kernels._ops.assignment.triton import LARGE, MOST_COLUMNS
 from bayes_kernels._runtime.checks import check_devices
 from bayes_kernels._runtime.op import Layout, Op, Tensors
 
@@ -39,6 +39,9 @@ class Assignment(Op[Problem]):
         check_devices(p)
         check_cost(p.cost)
         return p
+
+    def suits_kernels(self, p: Problem) -> bool:
+        return p.cost.is_cpu or max(p.cost.shape[-2:], default=0) <= MOST_COLUMNS
 
     def preferred(self, p: Problem) -> str | None:
         return "cuda" if p.cost.dim() > 1 and max(p.cost.shape[-2:]) > LARGE else None

@@ -48,6 +48,11 @@ def case(
     return Case(name, dtypes, functools.partial(prepare, *args, **options), unlike, proves)
 
 
+def lacks_memory(cause: str) -> bool:
+    """Such a failure says nothing about a kernel."""
+    return "out of memory" in cause or "ALLOC_FAILED" in cause
+
+
 def seed() -> None:
     """One seed gives two runs the same noise and dropout."""
     torch.manual_seed(1)

@@ -64,7 +64,7 @@ def _start(cost: Matrix, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.t
     floors = tl.zeros((SIZE,), cost.ptr.dtype.element_ty)
     least, holder = tl.full((SIZE,), INF, tl.float64), tl.full((SIZE,), -1, tl.int32)
     valid = tl.full((SIZE,), 1, tl.int1)
-    for row in tl.range(cost.rows, num_stages=3):
+    for row in tl.range(cost.rows, num_stages=3 if SIZE <= 2048 else 1):
         given = _row(cost, row, j)
         floor = tl.min(given)
         floors = tl.where(j == row, floor, floors)

@@ -121,6 +121,7 @@ class Config(NamedTuple):
     straddles: bool  # whether a far tile may lie on both sides of the window: fewer, dearer tiles
     gather: bool  # whether a sample with wide windows gathers its strays instead
     reloads: bool  # whether operands take registers, and are better read again than kept
+    awaits: bool  # see tiles.awaited. Only the H100 needs it, and its heirs cannot compile it
     scan: int  # tokens that a program of the plan reads at a time
     rows: int  # tokens that a program owns
     step: int  # tokens in a tile of the window
@@ -156,6 +157,7 @@ def configure(p: Problem, tiles: Tiles) -> Config:
         straddles=n < GATHER_FROM,
         gather=n >= GATHER_FROM and width * GATHER_COST <= n,
         reloads=triton.holds_operands(p.query),
+        awaits=triton.architecture(p.query) == 90,
         scan=2048 if n >= GATHER_FROM else 512,
         rows=rows,
         step=step,
@@ -215,7 +217,7 @@ def _saved_shapes(p: Problem, for_backward: bool) -> list[tuple[int, ...]]:
     batch, heads, n, _ = p.query.shape
     row, tiles = row_length(n), ceil_div(n, tile_rows(p))
     shared = p.positions.shape[1] == 1 and p.query_mask is None
-    shared &= not _has_planned_mask(p) or len(p.mask) == 1  # type: ignore[arg-type]
+    shared &= not _has_planned_mask(p) or p.mask.shape[0] == 1  # type: ignore[union-attr]
     whole = batch * for_backward, heads
     return [
         (*whole, tiles * tile_rows(p), padded_size(p) * p.query.element_size() // 4),

@@ -51,7 +51,7 @@ def attention_forward(
     x, tile = own_tile(inputs, s)
     start = tile * C.rows
     i = tokens_from(start, C.rows)
-    zeros = tl.zeros((C.rows, C.padded_d), tl.float32)
+    zeros = tl.full((C.rows, C.padded_d), 0, tl.float32)
     moments = Moments(zeros, zeros)
     if has_queries(x, tile, C):
         q = load_rows(x.query, i, is_query(x, i, C), C)
@@ -78,7 +78,7 @@ def attention_forward(
                 moments = _with_pass(x, results, moments, output, rows, m, REDUCE, C)
     else:
         if SAVES:
-            nothing = tl.zeros((C.rows,), tl.float32)
+            nothing = tl.full((C.rows,), 0, tl.float32)
             _save(x, saved, i, Softmax(nothing, nothing, zeros), C)
         if REDUCE == "none":
             for m in range(s.passes):

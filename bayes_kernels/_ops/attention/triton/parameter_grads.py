@@ -78,7 +78,7 @@ def bias_parts(
     first = tl.program_id(0) // parts // s.heads * (C.cols + 1)  # in the bias
     rows, cols = tl.arange(0, C.cols), tl.arange(0, 2 * C.cols)
     bias = bias_at(select_head(inputs, s, h), first + cols[None, :] - rows[:, None], TERM, C)
-    slopes = tl.zeros((C.cols, 2 * C.cols), tl.float32)
+    slopes = tl.full((C.cols, 2 * C.cols), 0, tl.float32)
     for item in range(part, batch * runs, parts):
         x, begin = select_head(inputs, s, item // runs * s.heads + h), item % runs * RUN
         up = select_upstream(upstream, x)
@@ -143,7 +143,7 @@ def relaxed_parts(
     m, part = tl.program_id(0) % s.passes, tl.program_id(0) // s.passes % parts
     tile, span = tl.program_id(0) // s.passes // parts, tl.arange(0, C.cols)
     rows, cols = tile // tiles * C.cols + span, tile % tiles * C.cols + span
-    total = tl.zeros((C.cols, C.cols), tl.float32)
+    total = tl.full((C.cols, C.cols), 0, tl.float32)
     for item in range(part, batch * s.heads * blocks, parts):
         x, block = select_head(inputs, s, item // blocks), item % blocks
         up, movers = select_upstream(upstream, x), _ranked(x, by_rank, block, size, rows)

@@ -142,7 +142,7 @@ def _fill_plan(
     low, high, last_slot = 0 * scan + start, 0 * scan, 0 * scan
     longest = tl.zeros((), tl.float32)
     for m in range(x.s.passes):
-        places, jumps = in_pass(positions, m), tl.zeros((C.scan // C.rows,), tl.float32)
+        places, jumps = in_pass(positions, m), tl.full((C.scan // C.rows,), 0, tl.float32)
         slots = _load_places(places, own, n)
         least = tl.min(tl.where(own_counts, slots, n + x.s.radius)) - x.s.radius
         most = tl.max(tl.where(own_counts, slots, -1 - x.s.radius)) + x.s.radius

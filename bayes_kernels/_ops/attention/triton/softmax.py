@@ -133,7 +133,7 @@ def _sweep(
         weighted = add_product(
             weighted * decay[:, None], weights, load_rows(x.value, j, seen, C), C
         )
-        weighted = awaited(weighted, position)
+        weighted = awaited(weighted, position, C)
     return Softmax(top, total, weighted)
 
 

@@ -107,7 +107,7 @@ def through_held_mean(
             pulls += (dots[part] * stats.norm[:, None] - stats.delta[:, None],)
         slopes = plus(slopes, times(weights, pulls))
     _store_far(x, up, i, Stats(top, norms, deltas), C)
-    dq = tl.zeros((C.rows, C.padded_d), tl.float32)
+    dq = tl.full((C.rows, C.padded_d), 0, tl.float32)
     return add_products(dq, slopes, rows_of(x, x.key, held.keys, C), C)
 
 
@@ -160,7 +160,7 @@ def _merge(
     """Brings the passes to their lowest top, which no far score exceeds, and adds them up."""
     real = is_query(x, i, C)
     norms, deltas = tl.zeros_like(top), tl.zeros_like(top)
-    grad = tl.zeros((C.rows, C.padded_d), tl.float32)
+    grad = tl.full((C.rows, C.padded_d), 0, tl.float32)
     for m in tl.range(x.s.passes, num_stages=1):
         own = load_stats(up, m, i, every(i))
         factor = exp(finite(top) - own.top, C)

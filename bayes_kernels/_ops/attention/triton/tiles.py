@@ -161,12 +161,12 @@ def add_product(
 
 
 @triton.jit
-def awaited(product: tl.tensor, counter: tl.tensor) -> tl.tensor:
+def awaited(product: tl.tensor, counter: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The product itself, through a choice that LLVM removes, so that a loop's turn waits for it.
 
     One that is still running as the loop turns makes ptxas serialise all of a kernel's (C7515).
     """
-    return tl.where((counter & 0x3FFFFFFF) >= 0, product, 0.0)
+    return tl.where((counter & 0x3FFFFFFF) >= 0, product, 0.0) if C.awaits else product
 
 
 @triton.jit

@@ -128,7 +128,7 @@ def query_gradients(
     up, start = select_upstream(upstream, x), tile * C.rows
     grad_out, grad_var = in_head(grad_out, x.b, x.h), in_head(grad_var, x.b, x.h)
     i = tokens_from(start, C.rows)
-    dq, direct = tl.zeros((C.rows, C.padded_d), tl.float32), tl.cast(0, tl.int1)
+    dq, direct = tl.full((C.rows, C.padded_d), 0, tl.float32), tl.cast(0, tl.int1)
     if has_queries(x, tile, C):
         real, keys = is_query(x, i, C), keys_for(x, tile, C)
         w, is_held = held_window(x, tile, C)
@@ -165,7 +165,7 @@ def _near_keys(
     direct: tl.tensor, MEAN: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Of a window that is not held. That of a direct tile is every key."""
-    dq = tl.zeros((C.rows, C.padded_d), tl.float32)
+    dq = tl.full((C.rows, C.padded_d), 0, tl.float32)
     if C.gather:  # noqa: SIM102
         if w.strays & ~direct:
             for m in range(x.s.passes):
@@ -203,7 +203,7 @@ def _sweep_keys(
         t = _weighing(x, up, scores, i, j, every(i), m, table, 0, KIND, C)
         others = words_of(x, AS_KEY, j, seen, C)[None, :]
         dots = dropped(x, products(grad, v, C), words, others, C)
-        dq = awaited(add_product(dq, t.e * (t.mix * dots - t.less), k, C), position)
+        dq = awaited(add_product(dq, t.e * (t.mix * dots - t.less), k, C), position, C)
     return dq
 
 
@@ -234,8 +234,8 @@ def key_gradients(
     x, tile = own_tile(inputs, s)
     up, start = select_upstream(upstream, x), tile * C.rows
     j = tokens_from(start, C.rows)
-    dk = tl.zeros((C.rows, C.padded_d), tl.float32)
-    dv = tl.zeros((C.rows, C.padded_d), tl.float32)
+    dk = tl.full((C.rows, C.padded_d), 0, tl.float32)
+    dv = tl.full((C.rows, C.padded_d), 0, tl.float32)
     if has_keys(x, tile, C):
         queries, w = queries_for(x, tile, C), window_of(x, tile, C)
         first, last = tile, tile + 1
@@ -307,7 +307,7 @@ def _sweep_queries(
         dv = add_product(dv, weights, grad, C)
         dots = products(own.v, grad, C)
         slopes = weights * dots - t.e * t.less if C.dropout else t.e * (t.mix * dots - t.less)
-        dk = awaited(add_product(dk, slopes, q, C), position)
+        dk = awaited(add_product(dk, slopes, q, C), position, C)
     return dk, dv
 
 

@@ -84,7 +84,7 @@ def _dropout(x: tl.tensor, s: Steps, t: Tile, C: tl.constexpr) -> tl.tensor:
     """With the bits that csrc/linear/cpu/dropout.h describes."""
     if s.key is not None:
         counter = t.start // 8 + tl.arange(0, C.cols // 8)[None, :]
-        zero = tl.zeros((C.rows, C.cols // 8), tl.int32)
+        zero = tl.full((C.rows, C.cols // 8), 0, tl.int32)
         low, high = t.row.to(tl.int32) + zero, (t.row >> 32).to(tl.int32) + zero
         w0, w1, w2, w3 = tl.philox(seed_of(s.key), counter + zero, low, high, zero + C.side)
         words = tl.join(tl.join(w0, w2), tl.join(w1, w3))
@@ -132,7 +132,7 @@ def _moments(
         centred = _centred(tile, mean, s, t, C)
         squares = tl.sum(centred * centred, 1, keep_dims=True)
     else:
-        mean, squares = tl.zeros((C.rows, 1), tl.float32), tl.zeros((C.rows, 1), tl.float32)
+        mean, squares = tl.full((C.rows, 1), 0, tl.float32), tl.full((C.rows, 1), 0, tl.float32)
         for start in range(0, s.width, C.cols):
             part = _to_normalise(x, residual, s, Tile(t.row, t.real, start), FRESH, C)
             mean += tl.sum(part, 1, keep_dims=True) / s.width
@@ -218,7 +218,7 @@ def linear_rows_backward(
     """
     chunks = tl.cdiv(s.width, C.cols)
     part, start = tl.program_id(0) // chunks, tl.program_id(0) % chunks * C.cols
-    zeros = tl.zeros((C.rows, C.cols), tl.float32)
+    zeros = tl.full((C.rows, C.cols), 0, tl.float32)
     biases, scales, shifts = zeros, zeros, zeros
     parts = tl.num_programs(0) // chunks
     for first in tl.range(part, tl.cdiv(count, C.rows), parts, num_stages=C.stages):
