@@ -37,9 +37,10 @@ class Row(NamedTuple):
 
 
 def rows() -> Iterator[tuple[str, Row]]:
-    for group, spread in (("attention", LOCAL), ("scattered", SCATTERED)):
+    for spread in (LOCAL, SCATTERED):
         for backward, shape in itertools.product((True, False), (LONG, SHORT)):
             title = "Mean, forward and backward" if backward else "Forward with pooled variance"
+            group = "scattered" if spread > 1 else "mean" if backward else "variance"
             title += f", {' x '.join(map(str, shape))}" + ", scattered" * (spread > 1)
             yield (
                 group,
@@ -160,7 +161,7 @@ def main(argv: list[str] | None = None) -> None:
                 found["other version"] = other.counts(row.job, arch, is_ours=False)
             if row.baseline:
                 found["PyTorch"] = ours.counts(row.baseline, arch)
-            elif row.job.work == "attention":
+            elif row.job.options.get("spread") == LOCAL:
                 found["plain flash"] = best_flash(ours, row.job, arch)
             for name, counts in found.items():
                 print(f"| {row.title} | sm_{arch} | {name} | {summary(counts)} |", flush=True)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -28,10 +29,11 @@ def attention(shape: Shape, device: str, backward: bool, spread: float) -> Work:
         leaves = [x.requires_grad_() for x in (*qkv, bias)]
         attend = bayes_kernels.permuted_attention
         return lambda: torch.autograd.grad(attend(*arguments), leaves, upstream)
-    try:
-        from bayes_kernels._private import attention_moments
-    except ImportError:
+    # Not by trying the import: an editable install would answer it with its own version.
+    if not Path(bayes_kernels.__file__).with_name("_private.py").exists():
         return lambda: bayes_kernels.permuted_attention(*arguments, reduce="mean_var")
+    from bayes_kernels._private import attention_moments
+
     rest: Any = {"relaxed": None, "ranks": None, "query_mask": None}
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv)  # as in a layer
     arguments = q, k, v, positions, bias, None, 0, False
