@@ -169,7 +169,7 @@ def test_use_cases(toy_arguments, tmp_path, monkeypatch):
     few, many = (results["few_rows"][x]["bayesian"]["accuracy"]["mean"] for x in ("30", "300"))
     assert few < many
     curves = results["active_learning"]
-    assert list(curves["bayesian/total"]) == ["9", "19", "38"]
+    assert list(curves["bayesian/total"]) == ["9", "19", "38", "self_trained"]
     assert curves["bayesian/total"]["9"] == curves["bayesian/random"]["9"]
     assert curves["bayesian/total"] != curves["bayesian/random"]
     assert [x["hardness"] > 0.5 for x in results["long_run"]] == [True] * 4

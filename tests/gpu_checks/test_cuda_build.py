@@ -2,7 +2,6 @@
 
 import functools
 import subprocess
-import warnings
 
 import pytest
 import torch
@@ -42,17 +41,7 @@ def test_without_nvcc_the_named_backend_is_refused(no_nvcc):
         backends.resolve("linear_assignment", "cuda", "cuda", torch.float32)
 
 
-def test_without_nvcc_one_warning_names_the_fallback_and_its_cost(no_nvcc):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for dtype in (torch.float32, torch.float64):
-            backends.resolve("linear_assignment", None, "cuda", dtype)
-    (warning,) = caught
-    for words in ("nvcc was not found", "CUDA_HOME", "solved on the CPU", "waits for the GPU"):
-        assert words in str(warning.message)
-
-
-def test_without_nvcc_matchings_go_to_the_cpu_kernel_and_back(no_nvcc, monkeypatch):
+def test_without_a_gpu_kernel_matchings_go_to_the_cpu_kernel_and_back(no_nvcc, monkeypatch):
     calls = []
 
     def solve(p, backend):
@@ -61,7 +50,7 @@ def test_without_nvcc_matchings_go_to_the_cpu_kernel_and_back(no_nvcc, monkeypat
 
     monkeypatch.setattr(ASSIGNMENT, "launch", solve)
     monkeypatch.setattr(backends.module("linear_assignment", "cpu"), "why_missing", lambda: None)
-    with FakeTensorMode(), pytest.warns(RuntimeWarning, match="nvcc"):
+    with FakeTensorMode(), pytest.warns(RuntimeWarning, match="triton"):
         columns = linear_assignment(torch.empty(2, 3, 3, device="cuda"), maximize=True, check=False)
     assert columns.is_cuda and calls == [("cpu", True, False, "cpu")]
 

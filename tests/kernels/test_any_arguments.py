@@ -73,7 +73,7 @@ def total_cost(cost, columns):
 def well_formed(name):
     arguments = samples()[name]
     if name in ("batch_moments", "distance_scores", "merged_moments"):  # a state that can occur
-        state, batch = torch.zeros(86), samples()["batch_moments"][1:]
+        state, batch = torch.zeros(87), samples()["batch_moments"][1:]
         for _ in range(2):
             moments = torch.ops.bayes_kernels.batch_moments(state, *batch)
             state = torch.ops.bayes_kernels.merged_moments(state, moments, 4)
@@ -137,5 +137,4 @@ def test_every_op_that_waits_for_a_gpu_says_so():
         if (kernel := getattr(getattr(torch.ops, f"bayes_kernels_{backend}"), op, None))
         and torch.Tag.cudagraph_unsafe in kernel.default.tags
     }
-    solvers = {("linear_assignment", "reference"), ("linear_assignment", "cuda")}
-    assert waiting == {*solvers, ("sinkhorn", "triton")}
+    assert waiting == {("linear_assignment", name) for name in ("reference", "triton", "cuda")}

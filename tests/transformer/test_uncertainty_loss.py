@@ -51,8 +51,9 @@ def test_it_teaches_a_layer_which_samples_are_noisy():
     found = layer.eval()(x, return_uncertainty=True)["uncertainty"]
     assert found["aleatoric"][noisy].mean() > 3 * found["aleatoric"][~noisy].mean()
     assert error_auroc(found["total"], noisy) > max(0.9, error_auroc(found["epistemic"], noisy))
-    strange = layer(x + 4 * torch.randn(16), return_uncertainty=True)["uncertainty"]["total"]
-    assert strange.min() > found["total"].median()
+    shifted = x + 4 * torch.randn(32, 1, 16)  # one shift alone may happen to look usual
+    strange = layer(shifted, return_uncertainty=True)["uncertainty"]["total"]
+    assert error_auroc(torch.cat([found["total"], strange]), torch.arange(64) >= 32) > 0.8
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1.0, 1e3])

@@ -58,22 +58,22 @@ class Softmax(NamedTuple):
     weighted: Any  # (rows, padded_d), of the values
 
 
+# These take fields, since Triton 3.6 would hand them `C` as a tuple without its names.
 @triton.constexpr_function
-def sweep_width(KIND: int, C: Any) -> int:
+def sweep_width(KIND: int, rows: int, cols: int, step: int, masked: bool) -> int:
     """Without a mask, the rest is only the far field's two ends."""
-    masked = KIND == REST and (C.key_mask or C.query_mask)
-    return C.cols if KIND == BULK else min(C.cols, C.rows) if masked else C.step
+    return cols if KIND == BULK else min(cols, rows) if KIND == REST and masked else step
 
 
 @triton.constexpr_function
-def is_whole(KIND: int, C: Any) -> bool:
-    return KIND != REST and not (KIND == BULK and C.straddles)
+def is_whole(KIND: int, straddles: bool) -> bool:
+    return KIND != REST and not (KIND == BULK and straddles)
 
 
 @triton.constexpr_function
-def sweep_stages(KIND: int, C: Any) -> int | None:
+def sweep_stages(KIND: int, key_mask: bool) -> int | None:
     """A loop of a few steps does not repay a pipeline. None takes the kernel's."""
-    return None if KIND in (BULK, ONE_PASS) or (KIND == REST and C.key_mask) else 1
+    return None if KIND in (BULK, ONE_PASS) or (KIND == REST and key_mask) else 1
 
 
 @triton.jit
@@ -103,13 +103,13 @@ def _sweep(
     x: Head, sums: Softmax, q: tl.tensor, i: tl.tensor, run: Run, last: tl.tensor, m: tl.tensor,
     KIND: tl.constexpr, C: tl.constexpr,
 ) -> Softmax:  # fmt: skip
-    WIDTH: tl.constexpr = sweep_width(KIND, C)
+    WIDTH: tl.constexpr = sweep_width(KIND, C.rows, C.cols, C.step, C.key_mask or C.query_mask)
     top, total, weighted = sums
     words = words_of(x, AS_QUERY, i, every(i), C)[:, None]
     if KIND == ONE_PASS:
         table, origins = bias_table(x, TERM, C), entries_of(x, m, ORIGIN, i)[:, None]
-    for position in tl.range(run.start, run.end, WIDTH, num_stages=sweep_stages(KIND, C)):
-        j = tokens_at(run, position, WIDTH, is_whole(KIND, C))
+    for position in tl.range(run.start, run.end, WIDTH, num_stages=sweep_stages(KIND, C.key_mask)):
+        j = tokens_at(run, position, WIDTH, is_whole(KIND, C.straddles))
         if KIND == BULK:
             seen = every(j)
             dots = products(q, load_rows(x.key, j, seen, C), C)

@@ -188,11 +188,11 @@ def _sweep_keys(
     x: Head, up: Upstream, dq: tl.tensor, q: tl.tensor, grad: tl.tensor, i: tl.tensor, run: Run,
     keys: Extent, m: tl.tensor, KIND: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    WIDTH: tl.constexpr = sweep_width(KIND, C)
+    WIDTH: tl.constexpr = sweep_width(KIND, C.rows, C.cols, C.step, C.key_mask or C.query_mask)
     words = words_of(x, AS_QUERY, i, every(i), C)[:, None]
     table = bias_table(x, FACTOR if KIND == MIXED else TERM, C)
-    for position in tl.range(run.start, run.end, WIDTH, num_stages=sweep_stages(KIND, C)):
-        j = tokens_at(run, position, WIDTH, is_whole(KIND, C))
+    for position in tl.range(run.start, run.end, WIDTH, num_stages=sweep_stages(KIND, C.key_mask)):
+        j = tokens_at(run, position, WIDTH, is_whole(KIND, C.straddles))
         if KIND == BULK:
             seen, terms = every(j), None
         else:
@@ -288,15 +288,15 @@ def _sweep_queries(
     x: Head, up: Upstream, dk: tl.tensor, dv: tl.tensor, own: Keys, run: Run, queries: Extent,
     m: tl.tensor, KIND: tl.constexpr, C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    WIDTH: tl.constexpr = sweep_width(KIND, C)
+    WIDTH: tl.constexpr = sweep_width(KIND, C.rows, C.cols, C.step, C.key_mask or C.query_mask)
     j = tokens_from(own.start, C.rows)
     # A key that is merely hidden spoils only its own row, which is zeroed at the end.
     terms = tile_terms(x, j)[:, None] if C.pair_mask or (C.key_mask and C.unit == 1) else None
     words = words_of(x, AS_KEY, j, every(j), C)[:, None]
     table = bias_table(x, FACTOR if KIND == MIXED else TERM, C)
     grads = in_pass(up.grad, m) if KIND == ONE_PASS else up.far_grad
-    for position in tl.range(run.start, run.end, WIDTH, num_stages=sweep_stages(KIND, C)):
-        i = tokens_at(run, position, WIDTH, is_whole(KIND, C))
+    for position in tl.range(run.start, run.end, WIDTH, num_stages=sweep_stages(KIND, C.key_mask)):
+        i = tokens_at(run, position, WIDTH, is_whole(KIND, C.straddles))
         real = every(i) if KIND == BULK else is_query(x, i, C)
         q, grad = load_rows(x.query, i, real, C), load_rows(grads, i, real, C)
         scores = to_scores(x, products(own.k, q, C), i[None, :], j[:, None], terms, KIND <= REST, C)
