@@ -134,10 +134,10 @@ def attention_moments(
         relaxed, ranks, query_mask,
     )  # fmt: skip
     recorded = torch.is_grad_enabled() or torch.compiler.is_exporting()
-    if recorded or ATTENTION.choose(p, backend, p.query.dtype) != "triton":
+    if recorded or (chosen := ATTENTION.choose(p, backend, p.query.dtype)) == "reference":
         mean, variance = (x.transpose(1, 2).flatten(2) for x in ATTENTION(p, backend))
         return mean, PassMoments(mean, variance)
-    out, sums = ATTENTION.launch(p._replace(reduce="pooled"), "triton")
+    out, sums = ATTENTION.launch(p._replace(reduce="pooled"), chosen)
     means, variances, by_token = split_sums(p, sums)
     moments = PassMoments(means.flatten(2), variances.flatten(2), by_token)
     return out.transpose(1, 2).flatten(2), moments

@@ -28,8 +28,6 @@ def saved_layout(p: Problem, for_backward: bool) -> Layout:
 
 def forward(p: Problem, out: Tensor, var: Tensor | None, saved: Tensor) -> float:
     """Returns the share of (pass, query) rows that took the direct formula."""
-    if p.reduce == "pooled":
-        raise ValueError("backend 'cpu' of permuted_attention does not support reduce='pooled'")
     direct_rows = _call("forward", p, _with_pass_axis(out), var)
     return direct_rows / (len(p.positions) * p.query.shape[:3].numel())
 

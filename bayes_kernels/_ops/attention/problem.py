@@ -50,7 +50,7 @@ def split_sums(p: Problem, flat: Tensor) -> list[Tensor]:
     """What "pooled" gives in place of the variance. It has no gradient.
 
     These are the mean's and the variance's sums over each run of tokens, and then the variance's
-    over each head's channels.
+    over each head's channels. Where the runs are cut is up to the backend.
     """
     shapes = sum_shapes(p)
     parts = flat.split([math.prod(list(shape)) for shape in shapes])

@@ -10,7 +10,9 @@
 
 namespace bk {
 
-enum class Reduce { mean, mean_var, none };
+enum class Reduce { mean, mean_var, pooled, none };
+
+constexpr int64_t kPooledTokens = 16;
 
 // Every size is at least 1, except radius and block.
 struct Problem {
@@ -35,6 +37,7 @@ struct Problem {
 struct Outputs {
   View out;  // (k, B, H, n, d) if the passes are not reduced, else (1, B, H, n, d)
   View var;  // (B, H, n, d) f32; optional
+  float* sums = nullptr;  // if the moments are pooled: see pooled_sums.h
 };
 
 struct Gradients {

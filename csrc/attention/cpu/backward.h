@@ -19,7 +19,9 @@ class Backward {
   RelaxedBlock& block() { return s_.block; }
 
   // Piece number `index`. The gradient of its bias goes to `grad_bias`, which holds 2R+1 zeros.
-  void run(int64_t index, const Piece& piece, KeySums& key_sums, double* grad_bias) {
+  // `next_head` is the one that this thread will take afterwards, or -1.
+  void run(int64_t index, const Piece& piece, int64_t next_head, KeySums& key_sums,
+           double* grad_bias) {
     head_.select(piece.head);
     const int64_t size = (head_.count + 1) * head_.width;
     fill(grad_keys_, size);
@@ -27,7 +29,10 @@ class Backward {
     std::fill_n(&s_.grad_bias[0], head_.band, 0.);
     s_.block.start_head();
     const int64_t count = list_queries(piece.part == 0);
-    piece.for_tiles(count, [&](int64_t start) { run_tile(tokens_ + start, count - start); });
+    piece.for_tiles(count, [&](int64_t start) {
+      look_ahead(piece, start, count, next_head);
+      run_tile(tokens_ + start, count - start);
+    });
 
     std::copy_n(&s_.grad_bias[0], head_.band, grad_bias + p_.radius - head_.radius);
     if (piece.parts > 1) key_sums.add(index, piece, grad_keys_, s_.grad_values, size);
@@ -42,8 +47,7 @@ class Backward {
     int64_t count = 0;
     const auto add = [&](int64_t token) {
       if (is_query(p_, head_.b, token) && has_gradient(token)) tokens_[count++] = token;
-      else if (writes_zeros)
-        head_.write_zeros(grads_.query, grads_.query.at(head_.b, head_.h, token), 3);
+      else if (writes_zeros) head_.rows(grads_.query).write(token, head_.zeros());
     };
     for (int64_t rank = 0; p_.block && rank < p_.n; ++rank)
       if (s_.block.token_of_rank(rank) >= 0) add(s_.block.token_of_rank(rank));
@@ -53,28 +57,41 @@ class Backward {
   }
 
   bool has_gradient(int64_t token) const {
-    const View &out = s_.upstream.out, &var = s_.upstream.var;
-    const int64_t b = head_.b, h = head_.h;
-    head_.prefetch(out, out.at(0, b, h, std::min(token + Head::kRowsAhead, p_.n - 1)));
+    s_.upstream_rows(0).prefetch(std::min(token + Head::kRowsAhead, p_.n - 1));
     for (int64_t m = 0; m < (p_.reduce == Reduce::none ? p_.passes : 1); ++m)
-      if (!is_zero(out, out.at(m, b, h, token), 4)) return true;
-    return var && !is_zero(var, var.at(b, h, token), 3);
+      if (!is_zero(s_.upstream_rows(m), token)) return true;
+    return s_.upstream.var && !is_zero(head_.rows(s_.upstream.var), token);
   }
 
-  bool is_zero(const View& view, int64_t offset, int axis) const {
+  BK_INLINE bool is_zero(const TokenRows& rows, int64_t token) const {
     float* row = grad_queries_;
-    head_.read(view, offset, axis, row);
+    rows.read(token, row);
     UVec bits{};
     for (int64_t c = 0; c < head_.width; c += kLanes) bits |= bit_cast<UVec>(load(row + c));
     return !any(bits << 1 != 0);  // the shift drops the sign
+  }
+
+  // This tile's results, the next one's queries, and a part of what is moved between heads.
+  void look_ahead(const Piece& piece, int64_t start, int64_t count, int64_t next_head) {
+    Lookahead& ahead = s_.tile.ahead;
+    ahead.clear();
+    ahead.add(s_.upstream.var, 0, piece.head, tokens_[start], kTile);
+    ahead.add(grads_.query, 0, piece.head, tokens_[start], kTile);
+    if (piece.after(start) >= count) ahead.add(p_.query, 0, next_head, 0, kTile);
+    else ahead.add(p_.query, 0, piece.head, tokens_[piece.after(start)], kTile);
+    if (!ahead.holds_a_head()) return;
+    ahead.add(grads_.key, 0, piece.head, start, kTile);
+    ahead.add(grads_.value, 0, piece.head, start, kTile);
+    ahead.add(p_.key, 0, next_head, start, kTile);
+    ahead.add(p_.value, 0, next_head, start, kTile);
+    ahead.add(s_.upstream.out, 1, next_head, start, kTile);
   }
 
   void run_tile(const int32_t* tokens, int64_t remaining) {
     const Tile& tile = s_.tile;
     const int64_t width = head_.width;
     s_.tile.compute(tokens, remaining);
-    for (int i = 0; i < tile.size; ++i)
-      head_.prefetch(grads_.query, grads_.query.at(head_.b, head_.h, tokens[i]));
+    s_.window.compute();
     formula_.start();
     add_runs();
     formula_.finish();
@@ -82,9 +99,9 @@ class Backward {
 
     tile.sum_over_queries(s_.grad_scores, tile.queries, grad_keys_);
     tile.sum_over_keys(s_.grad_scores, head_.keys, grad_queries_);
-    scale_row(grad_queries_, p_.scale, grad_queries_, tile.size * width);
+    const TokenRows out = head_.rows(grads_.query);
     for (int i = 0; i < tile.size; ++i)
-      write(grads_.query, tile.tokens[i], grad_queries_ + i * width);
+      out.write(tile.tokens[i], grad_queries_ + i * width, p_.scale);
   }
 
   void add_runs() {
@@ -102,16 +119,13 @@ class Backward {
     formula_.add_run({begin, tile.size, false});
   }
 
-  void write(const View& view, int64_t token, const float* row) const {
-    head_.write(view, view.at(head_.b, head_.h, token), 3, row);
-  }
-
   void write_by_key(const View& view, float* rows) const {
-    fill(rows + head_.count * head_.width, head_.width);  // the dummy key stands for padding
-    for (int64_t token = 0; token < p_.n; ++token) {
-      const int64_t ahead = std::min(token + Head::kRowsAhead, p_.n - 1);
-      head_.prefetch(view, view.at(head_.b, head_.h, ahead));
-      write(view, token, rows + head_.key_of[token] * head_.width);
+    const TokenRows out = head_.rows(view);
+    const int64_t n = p_.n, width = head_.width;
+    fill(rows + head_.count * width, width);  // the dummy key stands for padding
+    for (int64_t token = 0; token < n; ++token) {
+      out.prefetch(std::min(token + Head::kRowsAhead, n - 1));
+      out.write(token, rows + head_.key_of[token] * width);
     }
   }
 
@@ -155,8 +169,9 @@ void backward_with(const Problem& p, const Outputs& upstream, const Gradients& g
   // The cuts show in the bits, so they suit many threads and cost little on one.
   constexpr int64_t kWantedPieces = 32, kFewestQueries = 256;
   const int64_t band = 2 * p.radius + 1, relaxed_size = p.passes * p.block * p.block;
+  // Without it their number does not show in the bits, and longer tasks can fetch further ahead.
   const int64_t most_tasks = p.block ? std::max(kFewestTasks, kRelaxedFloats / relaxed_size)
-                                     : std::numeric_limits<int64_t>::max();
+                                     : std::max<int64_t>(kWantedPieces, 16 * threads);
   // So each piece that waits for another is the first of its task.
   const auto pieces = cut_into_pieces(p, std::min(kWantedPieces, most_tasks), kFewestQueries);
   const int64_t count = pieces.size();
@@ -175,7 +190,8 @@ void backward_with(const Problem& p, const Outputs& upstream, const Gradients& g
     std::fill_n(relaxed_sums + task * relaxed_size, relaxed_size, 0.f);
     worker.block().start_task(relaxed_sums + task * relaxed_size);
     for (int64_t index = task; index < count; index += tasks)
-      worker.run(index, pieces[index], key_sums, &bias_sums[index * band]);
+      worker.run(index, pieces[index], index + tasks < count ? pieces[index + tasks].head : -1,
+                 key_sums, &bias_sums[index * band]);
     worker.block().finish_task();
   });
   sum_bias(p, pieces, bias_sums, grads.bias.as<float>());

@@ -52,9 +52,9 @@ class Bands {
  private:
   template <class Entry, class Pair, class Visit>
   BK_INLINE void for_each_pair(Entry* matrix, Pair* pairs, const Visit& visit) const {
-    constexpr int kGroup = 8;  // as many pointers as stay in registers
+    constexpr int kGroup = std::min(8, kLanes);  // as many pointers as stay in registers
     const int64_t band = head_.band;
-    for (int first = 0; first < kTile; first += kGroup)
+    for (int first = 0; first < tile_.lanes; first += kGroup)
       for (int64_t m = 0; m < tile_.p.passes; ++m) {
         const int32_t* keys[kGroup];
         BK_UNROLL for (int g = 0; g < kGroup; ++g) keys[g] = near_[m * kTile + first + g];

@@ -30,14 +30,18 @@ Problem make_problem(const py::kwargs& given) {
   p.dropout_scale = given["dropout_scale"].cast<float>();
   p.causal = given["causal"].cast<bool>();
   p.scale = given["scale"].cast<float>();
-  p.reduce = reduce == "none" ? Reduce::none : reduce == "mean" ? Reduce::mean : Reduce::mean_var;
+  p.reduce = reduce == "none"     ? Reduce::none
+             : reduce == "mean"   ? Reduce::mean
+             : reduce == "pooled" ? Reduce::pooled
+                                  : Reduce::mean_var;
   if (!indices_are_valid(p)) throw py::index_error("positions or ranks are invalid");
   return p;
 }
 
 int64_t forward(const Problem& p, py::handle out, py::handle var, const std::string& isa,
                 int threads) {
-  const Outputs outputs{to_view(out), to_view(var)};
+  Outputs outputs{to_view(out), to_view(var)};
+  if (p.reduce == Reduce::pooled) outputs.sums = std::exchange(outputs.var, {}).as<float>();
   int64_t direct_rows = 0;
   run([&] { direct_rows = kernels_for(isa).forward(p, outputs, threads); });
   return direct_rows;

@@ -1,7 +1,9 @@
 // The forward pass. A tile's bits do not depend on the thread that computes it.
 #pragma once
 
+#include "moments.h"
 #include "passes.h"
+#include "pooled_sums.h"
 #include "schedule.h"
 
 namespace bk::BK_ISA {
@@ -10,66 +12,85 @@ namespace bk::BK_ISA {
 class Forward {
  public:
   Forward(const Problem& p, const Outputs& outputs)
-      : p_(p), outputs_(outputs), head_(p), tile_(head_), direct_(tile_), totals_(tile_),
-        passes_(tile_, direct_, totals_), queries_(p.n), mean_(kTile * head_.width),
-        variance_(kTile * head_.width) {}
+      : p_(p), outputs_(outputs), head_(p), tile_(head_), window_(tile_), direct_(tile_),
+        totals_(tile_), passes_(tile_, window_, direct_, totals_),
+        moments_(tile_, window_, totals_), sums_(tile_, outputs.sums), queries_(p.n),
+        mean_(kTile * head_.width), variance_(kTile * head_.width) {}
 
   int64_t direct_rows() const { return direct_.rows_done; }
 
-  void run(const Piece& piece) {
+  // `next_head` is the one that this thread will take afterwards, or -1.
+  void run(const Piece& piece, int64_t next_head) {
     head_.select(piece.head);
     int64_t count = 0;
     for (int64_t token = 0; token < p_.n; ++token) {
       if (is_query(p_, head_.b, token)) queries_[count++] = token;
       else if (piece.part == 0) write_zeros(token);
     }
+    if (sums_ && piece.part == 0) sums_.write_zeros(count);
     piece.for_tiles(count, [&](int64_t start) {
+      look_ahead(piece, start, count, next_head);
       tile_.compute(queries_ + start, count - start);
-      prefetch(piece.after(start), count);
-      passes_.compute();
-      if (p_.reduce != Reduce::none) passes_.moments(mean_, variance_);
-      for (int i = 0; i < tile_.size; ++i) write(i);
+      window_.compute();
+      if (p_.reduce == Reduce::none) write_passes();
+      else write_moments(start);
     });
   }
 
  private:
-  // This tile's results, and the next one's queries.
-  BK_INLINE void prefetch(int64_t next, int64_t count) const {
-    const View &out = outputs_.out, &var = outputs_.var;
-    const int64_t b = head_.b, h = head_.h;
-    for (int i = 0; i < tile_.size; ++i) {
-      head_.prefetch(out, out.at(0, b, h, tile_.tokens[i]));
-      if (var) head_.prefetch(var, var.at(b, h, tile_.tokens[i]));
-      head_.prefetch(p_.query, p_.query.at(b, h, queries_[std::min(next + i, count - 1)]));
-    }
+  // This tile's results, the next one's queries, and a part of the next head.
+  void look_ahead(const Piece& piece, int64_t start, int64_t count, int64_t next_head) {
+    Lookahead& ahead = tile_.ahead;
+    ahead.clear();
+    ahead.add(outputs_.out, 1, piece.head, queries_[start], kTile);
+    ahead.add(outputs_.var, 0, piece.head, queries_[start], kTile);
+    if (piece.after(start) >= count) ahead.add(p_.query, 0, next_head, 0, kTile);
+    else ahead.add(p_.query, 0, piece.head, queries_[piece.after(start)], kTile);
+    if (!ahead.holds_a_head()) return;
+    ahead.add(p_.key, 0, next_head, start, kTile);
+    ahead.add(p_.value, 0, next_head, start, kTile);
   }
 
   void write_zeros(int64_t token) const {
-    const View &out = outputs_.out, &var = outputs_.var;
     for (int64_t m = 0; m < (p_.reduce == Reduce::none ? p_.passes : 1); ++m)
-      head_.write_zeros(out, out.at(m, head_.b, head_.h, token), 4);
-    if (var) head_.write_zeros(var, var.at(head_.b, head_.h, token), 3);
+      head_.rows(outputs_.out, m).write(token, head_.zeros());
+    if (outputs_.var) head_.rows(outputs_.var).write(token, head_.zeros());
+    if (sums_) sums_.of_token(token) = 0;
   }
 
-  void write(int i) {
-    const View &out = outputs_.out, &var = outputs_.var;
-    const int64_t b = head_.b, h = head_.h, token = tile_.tokens[i];
-    if (p_.reduce == Reduce::none) {
-      for (int64_t m = 0; m < p_.passes; ++m)
-        head_.write(out, out.at(m, b, h, token), 4, passes_.row(m, i));
-      return;
+  void write_passes() {
+    passes_.compute();
+    for (int64_t m = 0; m < p_.passes; ++m) {
+      const TokenRows out = head_.rows(outputs_.out, m);
+      for (int i = 0; i < tile_.size; ++i) out.write(tile_.tokens[i], passes_.row(m, i));
     }
-    head_.write(out, out.at(0, b, h, token), 4, mean_ + i * head_.width);
-    if (var) head_.write(var, var.at(b, h, token), 3, variance_ + i * head_.width);
+  }
+
+  void write_moments(int64_t start) {
+    float scales[kTile];
+    if (!moments_.compute(mean_, scales, p_.reduce == Reduce::mean ? nullptr : &variance_[0])) {
+      passes_.compute();
+      passes_.moments(mean_, variance_);
+      fill(scales, kTile, 1);
+    }
+    if (sums_) sums_.write(start, mean_, scales, variance_);
+    const TokenRows out = head_.rows(outputs_.out, 0), var = head_.rows(outputs_.var);
+    for (int64_t i = 0, width = head_.width; i < tile_.size; ++i) {
+      out.write(tile_.tokens[i], mean_ + i * width, scales[i]);
+      if (outputs_.var) var.write(tile_.tokens[i], variance_ + i * width);
+    }
   }
 
   const Problem& p_;
   const Outputs& outputs_;
   Head head_;
   Tile tile_;
+  Window window_;
   DirectRow direct_;
   Totals totals_;
   Passes passes_;
+  WindowMoments moments_;
+  PooledSums sums_;
   Buffer<int32_t> queries_;
   Buffer<float> mean_, variance_;  // [query][width]
 };
@@ -77,16 +98,18 @@ class Forward {
 inline int64_t forward(const Problem& p, const Outputs& outputs, int threads) {
   // Heads are cut only where the threads could not otherwise be kept busy: each piece packs anew.
   const auto pieces = cut_into_pieces(p, 8 * threads, Piece::kChunk);
-  // With many, a task is a few adjacent heads, whose rows are often adjacent in memory.
   const int64_t count = pieces.size();
-  const int64_t run =
-      pieces[0].parts > 1 ? 1 : std::clamp<int64_t>(count / (16 * threads), 1, p.heads);
-  const int64_t tasks = ceil_div(count, run);
+  const int64_t run = pieces[0].parts > 1 ? 1 : std::clamp<int64_t>(count / (8 * threads), 1, 16);
+  // A task is one head of several samples if those can share its windows, and else adjacent heads.
+  const bool across = run > 1 && samples_lie_alike(p);
+  const int64_t tasks = round_up(ceil_div(count, run), across ? p.heads : 1);
   std::vector<std::unique_ptr<Forward>> workers(team_size(threads, tasks));
   for (auto& worker : workers) worker.reset(new Forward(p, outputs));
   parallel_in_order(tasks, threads, [&](int64_t task, int thread) {
-    for (int64_t index = task * run; index < std::min((task + 1) * run, count); ++index)
-      workers[thread]->run(pieces[index]);
+    const int64_t step = across ? tasks : 1, first = across ? task : task * run;
+    const int64_t end = std::min(first + run * step, count);
+    for (int64_t index = first; index < end; index += step)
+      workers[thread]->run(pieces[index], index + step < end ? pieces[index + step].head : -1);
   });
   int64_t direct_rows = 0;
   for (const auto& worker : workers) direct_rows += worker->direct_rows();

@@ -1,6 +1,7 @@
 // What the formulas of the backward pass share for one tile, and the direct one among them.
 #pragma once
 
+#include "offset_sums.h"
 #include "passes.h"
 #include "relaxed.h"
 
@@ -23,6 +24,8 @@ struct GradientTile {
   const Outputs& upstream;
   Head head;
   Tile tile;
+  Window window;
+  OffsetSums offset_sums;
   DirectRow direct;
   Totals totals;
   RelaxedBlock block;
@@ -34,18 +37,17 @@ struct GradientTile {
   Buffer<float> centres;      // [pass][query]: g_m . o_m
 
   GradientTile(const Problem& problem, const Outputs& upstream_gradients)
-      : p(problem), upstream(upstream_gradients), head(p), tile(head), direct(tile), totals(tile),
-        block(head), grad_scores((p.n + 1) * kTile), grad_values((p.n + 1) * head.width),
+      : p(problem), upstream(upstream_gradients), head(p), tile(head), window(tile),
+        offset_sums(head, window), direct(tile), totals(tile), block(head),
+        grad_scores((p.n + 1) * kTile), grad_values((p.n + 1) * head.width),
         grad_factor(round_up(head.band, kLanes)), grad_bias(head.band), centres(p.passes * kTile),
         slopes_(p.n), discarded_(round_up(p.n, kLanes)) {
     fill(discarded_, round_up(p.n, kLanes));
     fill(grad_scores, (p.n + 1) * kTile);  // bands add zeros to rows beyond the limit
   }
 
-  // Reads the gradient of query i's output, in pass m or in the mean.
-  void read_upstream(int64_t m, int i, float* row, float scale = 1) const {
-    head.read(upstream.out, upstream.out.at(m, head.b, head.h, tile.tokens[i]), 4, row, scale);
-  }
+  // The gradient of pass m, or of the mean.
+  TokenRows upstream_rows(int64_t m) const { return head.rows(upstream.out, m); }
 
   // Adds A_m to the block. For a vector of queries from i on, formula(i) is a function that takes
   // a member and the place of its weights, and gives A_m.

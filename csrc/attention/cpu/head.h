@@ -1,15 +1,18 @@
 // One head of one sample, packed for its tiles of queries.
 #pragma once
 
-#include "common/convert.h"
 #include "common/philox.h"
 #include "gemm.h"
+#include "token_rows.h"
 
 namespace bk::BK_ISA {
 
 inline bool is_query(const Problem& p, int64_t b, int64_t token) {
   return !p.query_mask || p.query_mask.as<uint8_t>()[p.query_mask.at(b, token)];
 }
+
+// Whether all samples have the same keys in the same slots.
+inline bool samples_lie_alike(const Problem& p) { return !p.mask && p.positions.stride[1] == 0; }
 
 // The mask between two tokens.
 inline float additive_mask(const Problem& p, int64_t b, int64_t h, int64_t query, int64_t key) {
@@ -25,8 +28,12 @@ inline float additive_mask(const Problem& p, int64_t b, int64_t h, int64_t query
 // A "key" is an index into the tokens that some query attends to; padding is left out, so it
 // costs nothing and may hold NaN. Key `count` is a dummy of zeros, for every slot without a key.
 struct Head {
-  // A layer's heads are interleaved, and the hardware does not foresee rows so far apart.
-  static constexpr int64_t kRowsAhead = 8;
+  static constexpr int64_t kRowsAhead = 8;            // for what lookahead.h has not fetched
+  static constexpr int64_t kMargin = 2 * kLanes + 24;  // zeros on each side of `extra`
+
+  struct Reach {
+    int32_t first, end;
+  };
 
   const Problem& p;
   const int64_t width;   // d, rounded up to whole vectors
@@ -35,12 +42,14 @@ struct Head {
   const bool mask_is_per_key;
 
   int64_t b = -1, h = -1, count = 0;
+  int64_t arrangement = 0;  // changes whenever the keys or their slots may have
   Buffer<int32_t> token_of, key_of;
   Buffer<float> keys, values;  // [key][width]
   float longest_key = 0;       // squared; NaN if any is
   Buffer<float> key_mask;      // [key], additive
   bool has_key_mask = false;
-  Buffer<float> bias, factor, extra;  // [band]: the bias, and exp and expm1 of it
+  Buffer<float> tables;
+  float *bias, *factor, *extra;  // [band]: the bias, and exp and expm1 of it
   bool bias_overflows = false;
   Buffer<int32_t> key_words;  // [key], for dropout
 
@@ -55,29 +64,28 @@ struct Head {
         keys((p.n + 1) * width),
         values((p.n + 1) * width),
         key_mask(p.n),
-        bias(band),
-        factor(band),
-        extra(band),
+        tables(3 * round_up(band, kLanes) + 2 * kMargin),
+        bias(tables),
+        factor(bias + round_up(band, kLanes)),
+        extra(factor + round_up(band, kLanes) + kMargin),
         key_words(p.dropout_threshold ? p.n : 0),
         slots_(p.passes * p.n),
-        key_in_slot_(p.passes * (p.n + band)) {}
+        key_in_slot_(p.passes * (p.n + band + kLanes)),
+        reach_(p.n),
+        bounds_(p.n) {
+    fill(tables, 3 * round_up(band, kLanes) + 2 * kMargin);
+  }
 
   // Selects head `index` of the B * H.
   BK_NOINLINE void select(int64_t index) {
     if (index == b * p.heads + h) return;
+    const bool first = b < 0, same_sample = b == index / p.heads;
+    const bool same_keys = !p.mask || (same_sample && p.mask.stride[1] == 0);
     b = index / p.heads;
     h = index % p.heads;
-    find_keys();
-    for (int64_t j = 0; j < count; ++j) {
-      const int64_t ahead = token_of[std::min(j + kRowsAhead, count - 1)];
-      prefetch(p.key, p.key.at(b, h, ahead));
-      prefetch(p.value, p.value.at(b, h, ahead));
-      read(p.key, p.key.at(b, h, token_of[j]), 3, keys + j * width);
-      read(p.value, p.value.at(b, h, token_of[j]), 3, values + j * width);
-    }
-    fill(values + count * width, width);
-    find_longest_key();
-    invert_positions();
+    if (first || !same_keys) find_keys();
+    if (first || !same_keys || !(same_sample || p.positions.stride[1] == 0)) invert_positions();
+    pack();
     read_bias();
     if (p.dropout_threshold) draw_key_words();
   }
@@ -94,52 +102,28 @@ struct Head {
 
   // The `band` keys around a token in pass m, in the order of the bias.
   const int32_t* near(int64_t m, int64_t token) const {
-    return key_in_slot_ + m * (p.n + band) + slot(m, token);
+    return keys_by_slot(m) + slot(m, token) - radius;
   }
+
+  // The dummy key lies on both sides, for `radius` slots and at the end for a vector more.
+  int32_t* keys_by_slot(int64_t m) const {
+    return key_in_slot_ + m * (p.n + band + kLanes) + radius;
+  }
+
+  // A run that holds a token's near keys in every pass. It is tight where the orders are local.
+  Reach reach(int64_t token) const { return reach_[token]; }
 
   float mask(int64_t query, int64_t key) const { return additive_mask(p, b, h, query, key); }
 
-  // Reads the d numbers along `axis` into a row of `width`.
-  BK_INLINE void read(const View& view, int64_t offset, int axis, float* row,
-                      float scale = 1) const {
-    if (is_plain(view, axis)) scale_row(row, scale, view.as<float>() + offset, width);
-    else convert_from(view, offset, axis, row, scale);
-  }
+  // This head's rows in a (B, H, n, d) view, and in pass m of a (k, B, H, n, d) one.
+  TokenRows rows(const View& view) const { return {view, view.at(b, h), 2, p.d}; }
+  TokenRows rows(const View& view, int64_t m) const { return {view, view.at(m, b, h), 3, p.d}; }
 
-  BK_INLINE void write(const View& view, int64_t offset, int axis, const float* row) const {
-    if (is_plain(view, axis)) scale_row(view.as<float>() + offset, 1, row, width);
-    else convert_to(view, offset, axis, row);
-  }
-
-  void write_zeros(const View& view, int64_t offset, int axis) const {
-    write(view, offset, axis, values + count * width);
-  }
-
-  // Starts fetching d numbers. Inlined, since GCC drops a call that only prefetches.
-  BK_INLINE void prefetch(const View& view, int64_t offset) const {
-    const int64_t bytes = view.dtype == Dtype::f32 ? 4 : 2;
-    const char* row = view.as<char>() + offset * bytes;
-    for (int64_t at = 0; at < p.d * bytes; at += 64) __builtin_prefetch(row + at);
-  }
+  float* zeros() const { return values + count * width; }
 
  private:
   // Up to this bias, a weight that underflowed without it is negligible with it too.
   static constexpr float kLargestSplitBias = 30;
-
-  bool is_plain(const View& view, int axis) const {
-    return view.dtype == Dtype::f32 && view.stride[axis] == 1 && width == p.d;
-  }
-
-  BK_NOINLINE void convert_from(const View& view, int64_t offset, int axis, float* row,
-                                float scale) const {
-    if (width > p.d) store(row + width - kLanes, Vec{});
-    load_row(view, offset, view.stride[axis], p.d, row);
-    if (scale != 1) scale_row(row, scale, row, width);
-  }
-
-  BK_NOINLINE void convert_to(const View& view, int64_t offset, int axis, const float* row) const {
-    store_row(view, offset, view.stride[axis], p.d, row);
-  }
 
   bool is_attended(int64_t token) const {
     const int64_t first = mask_is_per_key ? p.n - 1 : p.causal ? token : 0;
@@ -161,10 +145,21 @@ struct Head {
     }
   }
 
-  void find_longest_key() {
+  void pack() {
+    const TokenRows of_keys = rows(p.key), of_values = rows(p.value);
+    const int64_t step = width;
     uint32_t highest = 0;  // as bits, among which NaN is above every length
-    for (const float* key = keys; key < keys + count * width; key += width)
-      highest = std::max(highest, bit_cast<uint32_t>(dot(key, key, width)));
+    for (int64_t j = 0; j < count; ++j) {
+      if (j + kRowsAhead < count) {
+        of_keys.prefetch(token_of[j + kRowsAhead]);
+        of_values.prefetch(token_of[j + kRowsAhead]);
+      }
+      float* key = keys + j * step;
+      of_keys.read(token_of[j], key);
+      of_values.read(token_of[j], values + j * step);
+      highest = std::max(highest, bit_cast<uint32_t>(dot(key, key, step)));
+    }
+    fill(zeros(), width);
     longest_key = bit_cast<float>(highest);
   }
 
@@ -179,16 +174,35 @@ struct Head {
   }
 
   void invert_positions() {
+    ++arrangement;
+    std::fill_n(&reach_[0], p.n, Reach{static_cast<int32_t>(count), 0});
     for (int64_t m = 0; m < p.passes; ++m) {
       const int64_t* positions = p.positions.as<int64_t>() + p.positions.at(m, b);
-      int32_t* in_slot = key_in_slot_ + m * (p.n + band) + radius;
+      int32_t* in_slot = keys_by_slot(m);
       std::fill_n(in_slot - radius, radius, count);
-      std::fill_n(in_slot + p.n, radius, count);
+      std::fill_n(in_slot + p.n, radius + kLanes, count);
       for (int64_t token = 0; token < p.n; ++token) {
         const int64_t position = positions[token * p.positions.stride[2]];
         slots_[m * p.n + token] = position;
         in_slot[position] = key_of[token];
       }
+      widen_reach(m);
+    }
+  }
+
+  // By the highest key up to a band's last slot, and the lowest from its first slot on.
+  void widen_reach(int64_t m) {
+    const int32_t *in_slot = keys_by_slot(m), dummy = count;
+    const int64_t n = p.n, r = radius;
+    Reach *bounds = bounds_, *reach = reach_, seen{dummy, 0};
+    for (int64_t up = 0, down = n - 1; up < n; ++up, --down) {
+      bounds[up].end = seen.end = std::max(seen.end, in_slot[up] == dummy ? 0 : in_slot[up] + 1);
+      bounds[down].first = seen.first = std::min(seen.first, in_slot[down]);
+    }
+    for (int64_t token = 0; token < n; ++token) {
+      const int64_t own = slot(m, token);
+      reach[token] = {std::min(reach[token].first, bounds[std::max<int64_t>(own - r, 0)].first),
+                      std::max(reach[token].end, bounds[std::min(own + r, n - 1)].end)};
     }
   }
 
@@ -197,13 +211,16 @@ struct Head {
     for (int64_t r = 0; r < band; ++r) {
       bias[r] = p.bias.as<float>()[p.bias.at(h, p.radius - radius + r)];
       bias_overflows |= !(bias[r] <= kLargestSplitBias);
-      factor[r] = std::exp(std::min(kLargestSplitBias, bias[r]));
-      extra[r] = std::expm1(std::min(kLargestSplitBias, bias[r]));
+    }
+    for (int64_t r = 0; r < band; r += kLanes) {  // past the band, this leaves `extra` at zero
+      store(factor + r, exp(min(load(bias + r), splat(kLargestSplitBias))));
+      store(extra + r, load(factor + r) - 1);
     }
   }
 
   Buffer<int32_t> slots_;        // [pass][token]
   Buffer<int32_t> key_in_slot_;  // [pass][radius + slot]
+  Buffer<Reach> reach_, bounds_;  // [token] and [slot]
 };
 
 }  // namespace bk::BK_ISA

@@ -10,17 +10,17 @@ class PassGradient {
  public:
   explicit PassGradient(GradientTile& shared)
       : s_(shared), p_(shared.p), head_(shared.head), tile_(shared.tile),
-        passes_(tile_, s_.direct, s_.totals), pooled_(kTile * head_.width),
+        passes_(tile_, s_.window, s_.direct, s_.totals), pooled_(kTile * head_.width),
         rows_(2 * head_.width), mean_(kTile * head_.width), variance_(kTile * head_.width),
         block_values_(round_up(std::min(p_.block, p_.n), kLanes) * head_.width),
-        block_products_(round_up(std::min(p_.block, p_.n), kLanes) * kTile) {}
+        block_products_(round_up(std::min(p_.block, p_.n), kLanes) * kTile),
+        columns_(head_.width * s_.window.pitch), slopes_(s_.window.size) {}
 
   void start() {
     passes_.compute();
     if (p_.reduce != Reduce::none) passes_.moments(mean_, variance_);
-    fill(pooled_, kTile * head_.width);
-    fill(pooled_centres_, kTile);
-    for (int i = 0; i < kTile; ++i) replace_outputs_by_gradients(i);
+    fill(pooled_ + tile_.lanes * head_.width, (kTile - tile_.lanes) * head_.width);
+    for (int i = 0; i < tile_.lanes; ++i) replace_outputs_by_gradients(i);
     add_shared();
   }
 
@@ -30,37 +30,42 @@ class PassGradient {
   }
 
   void finish() {
-    fill(s_.grad_factor, head_.band);
-    add_bands();
+    if (s_.window.fits) {
+      for (int i = 0; i < tile_.lanes; i += kLanes) add_window(i);
+      s_.offset_sums.take(s_.grad_factor);
+    } else {
+      fill(s_.grad_factor, head_.band);
+      add_bands();
+    }
   }
 
  private:
-  void replace_outputs_by_gradients(int i) {
-    const int64_t width = head_.width;
-    float *grad_out = rows_, *grad_var = rows_ + width, *mean = mean_ + i * width;
+  BK_NOINLINE void replace_outputs_by_gradients(int i) {
+    const int64_t width = head_.width, token = tile_.tokens[i];
+    float *const grad_out = rows_, *const grad_var = rows_ + width;
+    float* const pooled = pooled_ + i * width;
+    const float* const mean = mean_ + i * width;
     const bool reduced = p_.reduce != Reduce::none;
-    const float share = 1.f / p_.passes;
     if (reduced) {
-      const View& var = s_.upstream.var;
-      s_.read_upstream(0, i, grad_out);
-      head_.read(var, var.at(head_.b, head_.h, tile_.tokens[i]), 3, grad_var);
+      s_.upstream_rows(0).read(token, grad_out, 1.f / p_.passes);
+      head_.rows(s_.upstream.var).read(token, grad_var, 2.f / p_.passes);
     }
-    for (int64_t m = 0; m < p_.passes; ++m) {
-      if (!reduced) s_.read_upstream(m, i, grad_out);
-      float* row = passes_.row(m, i);
+    float pooled_centre = 0, *row = passes_.row(0, i);
+    for (int64_t m = 0; m < p_.passes; ++m, row += kLanes * width) {
+      if (!reduced) s_.upstream_rows(m).read(token, grad_out);
+      const float inverse = s_.totals.inverse[m * kTile + i];
       Vec product{};
       for (int64_t c = 0; c < width; c += kLanes) {
         const Vec out = load(row + c);
         Vec grad = load(grad_out + c);
-        if (reduced) grad = (grad + 2 * load(grad_var + c) * (out - load(mean + c))) * share;
+        if (reduced) grad += load(grad_var + c) * (out - load(mean + c));
         product += grad * out;
         store(row + c, grad);
+        store(pooled + c, m ? load(pooled + c) + inverse * grad : inverse * grad);
       }
-      const float inverse = s_.totals.inverse[m * kTile + i];
-      s_.centres[m * kTile + i] = reduce_sum(product);
-      pooled_centres_[i] += inverse * s_.centres[m * kTile + i];
-      add_scaled(pooled_ + i * width, inverse, row, width);
+      pooled_centre += inverse * (s_.centres[m * kTile + i] = reduce_sum(product));
     }
+    pooled_centres_[i] = pooled_centre;
   }
 
   void add_shared() {
@@ -76,6 +81,35 @@ class PassGradient {
               load(kept + at) * load(grad_scores + at) - centre[v] * load(weights + at));
       }
     tile_.sum_over_queries(tile_.kept, pooled_, s_.grad_values);
+  }
+
+  // Two small products, in which the passes and the lanes are one axis.
+  BK_NOINLINE void add_window(int i) {
+    const Window& window = s_.window;
+    const int64_t width = head_.width, pitch = window.pitch;
+    const int64_t first = window.keys(i).first, count = window.keys(i).count;
+    gemm(count, width, pitch, {passes_.near_weights + i / kLanes * window.size, pitch, 1},
+         passes_.row(0, i), s_.grad_values + first * width, true);
+    for (int64_t m = 0; m < p_.passes; ++m)
+      to_columns(passes_.row(m, i), width, columns_ + m * kLanes, pitch);
+    gemm(count, pitch, p_.d, {head_.values + first * width, width, 1}, columns_, slopes_);
+    fill(slopes_ + count * pitch, pitch);
+
+    const float *weights = window.part<float>(tile_.weights, i), *kept = window.part(tile_.kept, i);
+    float* grad_scores = window.part<float>(s_.grad_scores, i);
+    for (int64_t m = 0; m < p_.passes; ++m) {
+      const Vec inverse = load(s_.totals.inverse + m * kTile + i);
+      const Vec centre = load(s_.centres + m * kTile + i);
+      const float* w = window.factors(i) + m * kLanes;
+      float* slopes = slopes_ + m * kLanes;
+      for (int64_t j = 0, at = 0; j < count; ++j, at += kTile) {
+        const Vec slope =
+            inverse * (load(kept + at) * load(slopes + j * pitch) - centre * load(weights + at));
+        store(slopes + j * pitch, slope);
+        store(grad_scores + at, load(grad_scores + at) + load(w + j * pitch) * slope);
+      }
+      s_.offset_sums.add(m, i, slopes, pitch);
+    }
   }
 
   // Rows of up to four vectors get a loop of fixed length, which keeps g in registers.
@@ -122,7 +156,8 @@ class PassGradient {
     for (int64_t l = 0; l < members; ++l)
       copy_row(head_.values + block.keys[l] * width, 1, block_values_ + l * width, 1, width);
     for (int64_t m = 0; m < p_.passes; ++m) {
-      tile_.multiply(block_values_, members, passes_.row(m, 0), Store{block_products_, kTile});
+      tile_.multiply(block_values_, members, passes_.row(m, 0), Store{block_products_, kTile},
+                     p_.passes * kLanes);
       s_.add_to_block(m, run, [&](int i) {
         const Vec inverse = load(s_.totals.inverse + m * kTile + i);
         const Vec centre = load(s_.centres + m * kTile + i);
@@ -141,11 +176,13 @@ class PassGradient {
   const Tile& tile_;
   Passes passes_;
   Buffer<float> pooled_;  // [query][width]: the sum of g_m / Z_m
-  float pooled_centres_[kTile];
+  float pooled_centres_[kTile] = {};
   Buffer<float> rows_;
   Buffer<float> mean_, variance_;  // [query][width]
   Buffer<float> block_values_;    // [member][width]
   Buffer<float> block_products_;  // [member][query]
+  Buffer<float> columns_;         // [width][pass][lane]: g_m
+  Buffer<float> slopes_;          // [window key][pass][lane]: A_m
 };
 
 }  // namespace bk::BK_ISA

@@ -8,6 +8,7 @@ namespace bk::BK_ISA {
 // A hot loop in a function of its own has all the registers to itself, and a large function that
 // is compiled once keeps the build short.
 #define BK_NOINLINE __attribute__((noinline))
+#define BK_INLINE_LAMBDA __attribute__((always_inline))
 
 // Queries are processed a tile at a time, one in each lane of these vectors.
 constexpr int kTileVectors = kLanes == 4 ? 4 : 2;
@@ -45,6 +46,36 @@ BK_INLINE bool any(IVec mask) {
 #endif
 }
 
+// square[c][r] = row(r)[c]
+template <class Row>
+BK_INLINE void load_transposed(Vec* square, const Row& row) {
+#if defined(BK_AVX2)
+  // Loading by halves leaves only the shuffles within a half, which are the quick ones.
+  BK_UNROLL for (int c = 0; c < 8; c += 4) {
+    Vec x[4];
+    BK_UNROLL for (int r = 0; r < 4; ++r) x[r] = _mm256_loadu2_m128(row(r + 4) + c, row(r) + c);
+    const Vec low01 = _mm256_unpacklo_ps(x[0], x[1]), high01 = _mm256_unpackhi_ps(x[0], x[1]);
+    const Vec low23 = _mm256_unpacklo_ps(x[2], x[3]), high23 = _mm256_unpackhi_ps(x[2], x[3]);
+    square[c] = _mm256_shuffle_ps(low01, low23, 0x44);
+    square[c + 1] = _mm256_shuffle_ps(low01, low23, 0xee);
+    square[c + 2] = _mm256_shuffle_ps(high01, high23, 0x44);
+    square[c + 3] = _mm256_shuffle_ps(high01, high23, 0xee);
+  }
+#else
+  BK_UNROLL for (int r = 0; r < kLanes; ++r) square[r] = load(row(r));
+  transpose(square);
+#endif
+}
+
+// The transpose of kLanes contiguous rows, as `width` vectors that are `pitch` apart.
+inline void to_columns(const float* rows, int64_t width, float* to, int64_t pitch) {
+  for (int64_t c = 0; c < width; c += kLanes) {
+    Vec square[kLanes];
+    load_transposed(square, [=](int r) { return rows + r * width + c; });
+    BK_UNROLL for (int l = 0; l < kLanes; ++l) store(to + (c + l) * pitch, square[l]);
+  }
+}
+
 template <int Count>
 BK_INLINE Vec pairwise_sum(const Vec* x) {
   if constexpr (Count == 1) return x[0];
@@ -67,7 +98,11 @@ BK_INLINE void add_scaled(float* y, float factor, const float* x, int64_t count)
 }
 
 BK_INLINE void scale_row(float* y, float factor, const float* x, int64_t count) {
-  for (int64_t c = 0; c < count; c += kLanes) store(y + c, factor * load(x + c));
+  int64_t c = 0;
+  for (; c + 4 * kLanes <= count; c += 4 * kLanes)
+    BK_UNROLL for (int at = 0; at < 4 * kLanes; at += kLanes)
+      store(y + c + at, factor * load(x + c + at));
+  for (; c < count; c += kLanes) store(y + c, factor * load(x + c));
 }
 
 }  // namespace bk::BK_ISA

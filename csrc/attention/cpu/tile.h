@@ -3,6 +3,7 @@
 
 #include "bf16_scores.h"
 #include "dropout.h"
+#include "lookahead.h"
 #include "softmax.h"
 
 namespace bk::BK_ISA {
@@ -14,6 +15,7 @@ struct Tile {
   const Problem& p;
 
   int size = 0;       // the queries in use; the other lanes repeat the last
+  int lanes = 0;      // the same in whole vectors. Results for later ones are not to be read
   int64_t limit = 0;  // keys from here on are masked for every query, and their weights are zero
   int32_t tokens[kTile];
   Buffer<float> queries;  // [query][width], scaled
@@ -21,6 +23,7 @@ struct Tile {
   Buffer<float> weights;  // exp(score), times a factor for each query that keeps them in range
   float* kept;            // the weights after dropout, where a dropped one is -0
   float total[kTile];
+  mutable Lookahead ahead;
 
   explicit Tile(const Head& owner)
       : head(owner),
@@ -29,6 +32,7 @@ struct Tile {
         scores((p.n + 1) * kTile),
         weights((p.dropout_threshold ? 2 : 1) * (p.n + 1) * kTile),
         kept(weights + (p.dropout_threshold ? (p.n + 1) * kTile : 0)),
+        ahead(p),
         columns_(head.width * kTile),
         bf16_scores_(head),
         written_(p.n + 1) {}
@@ -36,11 +40,9 @@ struct Tile {
   // Computes the tile for up to kTile of the `remaining` query tokens.
   BK_NOINLINE void compute(const int32_t* query_tokens, int64_t remaining) {
     size = std::min<int64_t>(remaining, kTile);
-    for (int i = 0; i < kTile; ++i) {
-      tokens[i] = query_tokens[std::min(i, size - 1)];
-      head.read(p.query, p.query.at(head.b, head.h, tokens[i]), 3, queries + i * head.width,
-                p.scale);
-    }
+    lanes = round_up(size, kLanes);
+    for (int i = 0; i < kTile; ++i) tokens[i] = query_tokens[std::min(i, size - 1)];
+    head.rows(p.query).read(tokens, kTile, queries, p.scale);
     find_limit();
     has_scores_ = false;
     if (!weigh_unshifted()) {
@@ -59,15 +61,17 @@ struct Tile {
   }
 
   // Finds left[j] . right[i], for `count` rows like the keys and kTile rows like the queries.
+  // The latter come kLanes at a time, `vector_step` rows apart.
   template <class Finish>
-  void multiply(const float* left, int64_t count, const float* right, const Finish& finish) const {
-    transpose(right, head.width, kTile, head.width, columns_, kTile);
+  void multiply(const float* left, int64_t count, const float* right, const Finish& finish,
+                int64_t vector_step = kLanes) const {
+    set_columns(right, vector_step);
     multiply_columns(left, 0, count, finish);
   }
 
   // out[i] = the sum over keys j of matrix[j][i] by_key[j]
   void sum_over_keys(const float* matrix, const float* by_key, float* out) const {
-    gemm(kTile, head.width, limit, {matrix, 1, kTile}, by_key, out);
+    gemm(lanes, head.width, limit, {matrix, 1, kTile}, by_key, out);
   }
 
   // by_key[j] += the sum over queries i of matrix[j][i] by_query[i]
@@ -87,10 +91,16 @@ struct Tile {
   }
 
  private:
+  void set_columns(const float* rows, int64_t vector_step) const {
+    for (int v = 0; v < kTileVectors; ++v)
+      to_columns(rows + v * vector_step * head.width, head.width, columns_ + v * kLanes, kTile);
+  }
+
   template <class Finish>
   void multiply_columns(const float* left, int64_t begin, int64_t end, Finish finish) const {
     for (int i = 0; i < kTile; i += 2 * kLanes)
-      gemm_strip<2>(begin, end, i, {left, head.width, 1}, {columns_, kTile}, p.d, finish);
+      gemm_strip<2>(begin, end, i, {left, head.width, 1}, {columns_, kTile}, p.d,
+                    Fetching<Finish>{finish, &ahead});
   }
 
   void find_limit() {
@@ -116,7 +126,7 @@ struct Tile {
   // done, if a score could be too large.
   bool weigh_unshifted() {
     if (head.has_key_mask || !head.mask_is_per_key || head.bias_overflows) return false;
-    transpose(queries, head.width, kTile, head.width, columns_, kTile);
+    set_columns(queries, kLanes);
     if (!to_bounded_exponents(columns_, p.d, head.longest_key)) return false;
     if (bf16_scores_) bf16_scores_.pack(tokens);
     fill(top_, kTile);

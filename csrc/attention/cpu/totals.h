@@ -33,6 +33,15 @@ class Totals {
     for (int lane = 0; lane < kLanes; ++lane) set(m, i + lane, totals[lane]);
   }
 
+  // The sum over passes of the inverse totals, for a vector of queries from i on.
+  Vec alpha(int i) const {
+    Vec sum{};
+    for (int64_t m = 0; m < tile_.p.passes; ++m) sum += load(inverse + m * kTile + i);
+    return sum;
+  }
+
+  bool has_direct_rows() const { return direct_count_ > 0; }
+
   // Calls visit(m, i) for each row that needs the direct formula.
   template <class Visit>
   void for_direct_rows(const Visit& visit) const {
