@@ -5,6 +5,7 @@ import sys
 
 from bayes_kernels._tools import check, info, tune
 from bayes_kernels._tools.bench import command as bench
+from bayes_kernels._tools.bench import flags as bench_flags
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -21,7 +22,7 @@ def main(argv: list[str] | None = None) -> int:
     tune.add_arguments(tuner)
     tuner.set_defaults(run=tune.run)
     timing = commands.add_parser("bench", help="check parity, then time against PyTorch")
-    bench.add_arguments(timing)
+    bench_flags.add_arguments(timing)
     timing.set_defaults(run=bench.run)
     args = parser.parse_args(argv)
     try:

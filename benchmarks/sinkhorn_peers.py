@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_kernels._tools.bench import assignment, command, sinkhorn
+from bayes_kernels._tools import info
+from bayes_kernels._tools.bench import assignment, command, sinkhorn, tables
 from bayes_kernels._tools.bench.case import Case, Settings
 from bayes_kernels._tools.bench.sinkhorn import N_ITERS, Sampler, sampler
 
@@ -81,7 +82,8 @@ def main() -> None:
     if not chosen:
         parser.error(f"no case's name holds any of {texts}; try 'n=64' or 'linear_assignment'")
     for case in chosen:
-        print(command._table(command.run_case(case, "cpu", seconds=1.5)), flush=True)
+        result = command.run_case(case, "cpu", seconds=1.5)
+        print(case.name, tables.block(result, info.machine("cpu")), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

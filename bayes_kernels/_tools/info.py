@@ -4,6 +4,7 @@ import importlib.util
 import os
 import platform
 import re
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -29,6 +30,17 @@ def _triton_version() -> str | None:
         if importlib.util.find_spec("triton")
         else None
     )
+
+
+def package_version() -> str | None:
+    project = Path(__file__).parents[2] / "pyproject.toml"  # a checkout need not be installed
+    text = project.read_text(encoding="utf-8") if project.exists() else ""
+    if found := re.search(r'name = "bayes-kernels"\nversion = "(.+)"', text):
+        return found[1]
+    try:
+        return metadata.version("bayes-kernels")
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def machine(device: str) -> dict[str, object]:

@@ -29,10 +29,14 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def check_json(target: str | None) -> None:
-    if target and target != "-":
-        path = Path(target)
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
-            raise ValueError(f"--json is {target!r}; expected a file in a writable folder")
+    if target is not None and target != "-":
+        check_output("--json", target)
+
+
+def check_output(flag: str, target: str) -> None:
+    path = Path(target)
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise ValueError(f"{flag} is {target!r}; expected a file in a writable folder")
 
 
 def write_report(target: str, report: dict[str, Any]) -> None:

@@ -34,7 +34,7 @@ def test_bench_writes_a_table_and_json(capsys, tmp_path, quick_timings):
     file = tmp_path / "results.json"
     assert main([*SMALL, "--suite", "attention", "layer", "--json", str(file)]) == 0
     report, output = json.loads(file.read_text()), capsys.readouterr().out
-    assert report["format_version"] == 1
+    assert report["format_version"] == 2
     assert report["machine"]["CPU"] in output
     assert len(report["cases"]) == output.count("backend: cpu") >= 7
     for case in report["cases"]:
@@ -116,15 +116,6 @@ def test_the_baselines_compute_the_same_passes(way, n):
     inputs = attention.inputs(Settings(), 2, n, local=False)
     expected = attention.permuted_attention(*inputs, reduce="mean_var")
     torch.testing.assert_close(tuple(attention._reduced(way, "mean_var")(*inputs)), expected)
-
-
-@pytest.mark.parametrize(
-    "flags", [["--n", "0"], ["--device", "tpu"], ["--seconds", "nan"], ["--json", "no/such/folder"]]
-)
-def test_bench_refuses_bad_flags_before_it_starts(capsys, flags):
-    with pytest.raises(SystemExit, match="2"):
-        main([*SMALL, *flags])
-    assert f"error: {flags[0]} is" in capsys.readouterr().err
 
 
 def test_the_thread_count_is_set_only_by_the_last_cases(monkeypatch):

@@ -15,6 +15,7 @@ pytest.importorskip("safetensors")
 from safetensors.torch import load_file
 
 from bayes_kernels.__main__ import main as kernels_command
+from bayes_kernels._tools.bench import reports
 from bayesian_transformer.calibration import TemperatureScaler
 from tests.stored.write import CONVERTED, IMDB, LAYERS, layer_outputs
 
@@ -213,3 +214,17 @@ def test_the_json_of_bench_keeps_its_keys_within_a_version(quick_timings):
     assert kernels_command(["bench", "--suite", "layer", *sizes, "--json", "now.json"]) == 0
     stored, now = (json.loads(Path(name).read_text()) for name in ("bench.json", "now.json"))
     assert now["format_version"] > stored["format_version"] or keys_of(stored) <= keys_of(now)
+
+
+def test_the_json_of_bench_opens_whole_in_a_comparison(capsys, quick_timings):
+    stored, opened = json.loads(Path("bench.json").read_text()), reports.read("bench.json")
+    assert opened["format_version"] == reports.FORMAT_VERSION and keys_of(stored) <= keys_of(opened)
+    for was, now in zip(stored["cases"], opened["cases"], strict=True):
+        assert was | {"timings": None} == {key: now[key] for key in was} | {"timings": None}
+        for old, new in zip(was["timings"], now["timings"], strict=True):
+            assert old.items() <= new.items()
+    flags = ["--batch", "1", "--n", "8", "--seconds", "0", "--device", "cpu", "--json", "now.json"]
+    assert kernels_command(["bench", "--suite", "layer", *flags, "--compare", "bench.json"]) == 0
+    output = capsys.readouterr().out
+    assert "Compared with" in output and "Only in" not in output
+    assert keys_of(stored) <= keys_of(json.loads(Path("now.json").read_text()))

@@ -193,12 +193,12 @@ def test_int8_inference(mask):
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_the_padded_benchmark_gives_its_baselines_the_same_samples():
     inference, *training = (case.prepare() for case in padded_suite.cases(Settings(batch=9, n=150)))
-    assert inference.notes == {"padding": "6%"}
+    assert inference.notes["padding"] == "48%"
     for work in (inference, *training):
         assert work.check() < 1e-4
     for work in training:
         assert all(run()[0].shape[1] == 150 for run in work.baselines.values())
-    (whole,), (nested,), parts = (run() for run in inference.baselines.values())
+    (whole,), (nested,), parts, _ = (run() for run in inference.baselines.values())
     firsts = [torch.cat([x[:, 0, 0] for x in out]).sort().values for out in ([whole], parts)]
     torch.testing.assert_close(*firsts)
     torch.testing.assert_close(nested[:, 0], whole[:, 0])

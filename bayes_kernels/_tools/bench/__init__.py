@@ -5,7 +5,8 @@ in the group `bayes_kernels.suites`.
 """
 
 import importlib
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from bayes_kernels._tools import plugins
 from bayes_kernels._tools.bench.case import Case, Settings
@@ -19,8 +20,17 @@ def suite_names() -> list[str]:
 
 
 def all_cases(settings: Settings, suites: Iterable[str] = SUITES) -> list[Case]:
-    cases = (case for suite in suites for case in _suite(suite)(settings))
-    return sorted(cases, key=lambda case: case.threads is not None)  # see measure.thread_count
+    return swept_cases([settings], suites)
+
+
+def swept_cases(points: Sequence[Settings], suites: Iterable[str]) -> list[Case]:
+    """Each once, though two suites share it or it ignores the size that varies."""
+    cases: dict[object, Case] = {}
+    for suite, settings in itertools.product(suites, points):
+        for case in _suite(suite)(settings):
+            cases.setdefault((case.name, *case.sizes.items()), case)
+    # See measure.thread_count.
+    return sorted(cases.values(), key=lambda case: case.threads is not None)
 
 
 def _suite(name: str) -> Callable[[Settings], Iterator[Case]]:

@@ -24,8 +24,14 @@ def scipy_loop(costs: np.ndarray) -> list[np.ndarray]:
 
 def cases(settings: Settings, peers: Mapping[str, Solver] | None = None) -> Iterator[Case]:
     for count, n in settings.shapes(*SHAPES, TINY):
-        prepare = functools.partial(_prepare, settings.device, count, n, peers or {})
-        yield Case(f"linear_assignment, one thread, {count} x n={n}", prepare, threads=1)
+        yield case(settings, count, n, peers)
+
+
+def case(s: Settings, count: int, n: int, peers: Mapping[str, Solver] | None = None) -> Case:
+    title = "linear_assignment, one thread"
+    prepare = functools.partial(_prepare, s.device, count, n, peers or {})
+    sizes = {"batch": count, "n": n}
+    return Case(f"{title}, {count} x n={n}", prepare, threads=1, title=title, sizes=sizes)
 
 
 def _prepare(device: str, count: int, n: int, peers: Mapping[str, Solver]) -> Workload:

@@ -1,7 +1,7 @@
 """`permuted_attention` against one plain attention call, and against k passes in PyTorch."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from bayes_kernels import permuted_attention
 from bayes_kernels._ops.attention import cpu
 from bayes_kernels._ops.attention.problem import Problem
 from bayes_kernels._tools.bench.case import Case, Settings, Workload, backend_of, parity_error
-from bayes_kernels._tools.bench.measure import seconds_per_call
+from bayes_kernels._tools.bench.measure import fastest
 
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], list[Tensor]]
 
@@ -23,19 +23,34 @@ _TITLES = {
     TRAIN_VARIANCE: "forward and backward with variance",
 }
 _LONGEST_QUADRATIC = 4096  # beyond this n, whatever stores n x n matrices is left out
+LOCAL_SPREAD = 0.5  # a new layer's, with sampled orders; its learned ones move fewer tokens
 
 
 def cases(settings: Settings) -> Iterator[Case]:
     for kind in _TITLES:
-        for batch, n in settings.shapes((32, 128), (8, 512)):
-            yield case(settings, kind, batch, n, local=False)
-            if kind == FORWARD:
-                yield case(settings, kind, batch, n, local=True)
+        for batch, n in settings.token_shapes((32, 128), (8, 512)):
+            for local in (False, True):
+                yield case(settings, kind, batch, n, local)
 
 
-def case(settings: Settings, kind: tuple[str, bool], batch: int, n: int, local: bool) -> Case:
-    name = f"attention {_TITLES[kind]}, B={batch} n={n}, {'local' if local else 'uniform'} orders"
-    return Case(name, functools.partial(_prepare, settings, kind, batch, n, local))
+def case(
+    s: Settings,
+    kind: tuple[str, bool],
+    batch: int,
+    n: int,
+    local: bool,
+    variant: str = "",
+    every_baseline: bool = True,
+) -> Case:
+    """`variant` names what the suite has changed in the settings."""
+    work = f"attention {_TITLES[kind]}" + (f", {variant}" if variant else "")
+    orders = f"{'local' if local else 'uniform'} orders"
+    return Case(
+        f"{work}, B={batch} n={n}, {orders}",
+        functools.partial(_prepare, s, kind, batch, n, local, every_baseline),
+        title=f"{work}, {orders}",
+        sizes=s.attention_sizes(batch, n),
+    )
 
 
 def inputs(s: Settings, batch: int, n: int, local: bool) -> tuple[Tensor, ...]:
@@ -43,7 +58,7 @@ def inputs(s: Settings, batch: int, n: int, local: bool) -> tuple[Tensor, ...]:
     shape = (batch, s.heads, n, s.head_size)
     qkv = (torch.randn(shape, device=s.device, dtype=s.dtype) for _ in range(3))
     noise = torch.randn(s.passes, n, device=s.device)
-    keys = torch.arange(n, device=s.device) + 0.5 * noise if local else noise
+    keys = torch.arange(n, device=s.device) + LOCAL_SPREAD * noise if local else noise
     bias = 2 * torch.randn(s.heads, 2 * s.radius + 1, device=s.device)
     return *qkv, keys.argsort().argsort(), bias
 
@@ -102,7 +117,7 @@ def _prepare(
     every_baseline &= n <= _LONGEST_QUADRATIC
     if every_baseline:
         ways = {way.__name__: functools.partial(run, _reduced(way, reduce)) for way in K_PASSES}
-        best = min(ways, key=lambda w: min(seconds_per_call(ways[w], s.device) for _ in range(2)))
+        best = fastest(ways, s.device)
         work.baselines[f"{s.passes} PyTorch passes"] = ways[best]
         work.notes["fastest PyTorch passes"] = best
     if every_baseline and not backward and not local:
@@ -122,17 +137,23 @@ def _plain(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, bias: Tensor) -> 
     return [scaled_dot_product_attention(q, k, v)]
 
 
+def _mean(passes: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, passes) / len(passes)
+
+
+def mean_and_variance(passes: Sequence[Tensor]) -> list[Tensor]:
+    mean = _mean(passes)
+    squares = torch.zeros_like(mean)  # several times faster than torch.var over a stack
+    for one in passes:
+        deviation = one - mean
+        squares.addcmul_(deviation, deviation, value=1 / len(passes))
+    return [mean, squares]
+
+
 def _reduced(way: Attention, reduce: str) -> Attention:
     def attend(*tensors: Tensor) -> list[Tensor]:
         passes = way(*tensors)
-        mean = functools.reduce(torch.add, passes) / len(passes)
-        if reduce == "mean":
-            return [mean]
-        squares = torch.zeros_like(mean)  # several times faster than torch.var over a stack
-        for one in passes:
-            deviation = one - mean
-            squares.addcmul_(deviation, deviation, value=1 / len(passes))
-        return [mean, squares]
+        return [_mean(passes)] if reduce == "mean" else mean_and_variance(passes)
 
     return attend
 

@@ -11,21 +11,17 @@ from bayes_kernels._tools.bench.case import Case, Settings, Workload
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    (usual,), (long,) = settings.shapes((8, 512)), settings.shapes((2, 2048))
-    variants = {
-        "long": (settings, long),
-        "d=64": (dataclasses.replace(settings, head_size=64), usual),
-        "d=128": (dataclasses.replace(settings, head_size=128), usual),
-        "bf16": (dataclasses.replace(settings, dtype=torch.bfloat16), usual),
-    }
-    for title, (changed, shape) in variants.items():
-        prepare = functools.partial(attention.against_one_call, changed, attention.FORWARD, *shape)
-        yield Case(_name(title, *shape), prepare)
-    yield Case(_name("k=20", *long), functools.partial(_twenty_passes, settings, *long))
+    (usual,), (long,) = settings.token_shapes((8, 512)), settings.token_shapes((2, 2048))
+    yield _forward(settings, *long, "long")
+    for size in (64, 128):
+        yield _forward(dataclasses.replace(settings, head_size=size), *usual, f"d={size}")
+    yield _forward(dataclasses.replace(settings, dtype=torch.bfloat16), *usual, "bf16")
+    twenty = _forward(dataclasses.replace(settings, passes=20), *long, "k=20")
+    yield dataclasses.replace(twenty, prepare=functools.partial(_twenty_passes, settings, *long))
 
 
-def _name(title: str, batch: int, n: int) -> str:
-    return f"attention forward with variance, {title}, B={batch} n={n}, uniform orders"
+def _forward(s: Settings, batch: int, n: int, variant: str) -> Case:
+    return attention.case(s, attention.FORWARD, batch, n, False, variant, every_baseline=False)
 
 
 def _twenty_passes(settings: Settings, batch: int, n: int) -> Workload:

@@ -22,12 +22,23 @@ class Settings:
     head_size: int = 32
     passes: int = 5
     radius: int = 8
+    d_ff: int | None = None  # None is four times the layer's width
 
     def shapes(self, *defaults: tuple[int, int]) -> list[tuple[int, int]]:
         """(batch, n) pairs: the one that was asked for, or else the suite's own."""
         if self.batch is None and self.n is None:
             return list(defaults)
         return [(self.batch or defaults[0][0], self.n or defaults[0][1])]
+
+    def token_shapes(self, *defaults: tuple[int, int]) -> list[tuple[int, int]]:
+        """As `shapes`, but an n without a batch size keeps the suite's number of tokens."""
+        if self.batch is None and self.n is not None:
+            return [(max(1, round(math.prod(defaults[0]) / self.n)), self.n)]
+        return self.shapes(*defaults)
+
+    def attention_sizes(self, batch: int, n: int) -> dict[str, int]:
+        names = ("heads", "head_size", "passes", "radius")
+        return {"batch": batch, "n": n} | {name: getattr(self, name) for name in names}
 
 
 @dataclasses.dataclass
@@ -50,6 +61,9 @@ class Case:
     name: str
     prepare: Callable[[], Workload]
     threads: int | None = None  # None keeps torch's setting
+    # For a sweep: the name less the batch size and n, and the sizes that the work depends on.
+    title: str = ""
+    sizes: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
 
 
 def backend_of(op: str, x: Tensor) -> str:

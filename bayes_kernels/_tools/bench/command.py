@@ -1,93 +1,67 @@
 """Runs the cases and reports them."""
 
 import argparse
-import dataclasses
+import functools
 import statistics
 import sys
-from typing import Any
+from pathlib import Path
 
 import torch
 
 from bayes_kernels._tools import info, options
-from bayes_kernels._tools.bench import SUITES, all_cases, measure, roofline, suite_names
-from bayes_kernels._tools.bench.case import Case, ParityError, Settings
+from bayes_kernels._tools.bench import compare, flags, measure, reports, roofline, sweep, tables
+from bayes_kernels._tools.bench.case import Case, ParityError
+from bayes_kernels._tools.bench.reports import Result
 
-FORMAT_VERSION = 1
 _OURS, _PROBE = "bayes-kernels", "roofline probe"
-_SIZES = {
-    "batch": "batch size, or number of matrices",
-    "n": "sequence length, or matrix size",
-    "heads": "attention heads",
-    "head_size": "size of each head",
-    "passes": "number of permutations, k",
-    "radius": "reach of the position bias, R",
-}
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--suite",
-        nargs="+",
-        choices=suite_names(),
-        default=SUITES,
-        help=f"the cases to run (default: {' '.join(SUITES)})",
-    )
-    for name, meaning in _SIZES.items():
-        default = getattr(Settings, name)
-        text = f"{meaning} (default: {'each suite has its own' if default is None else default})"
-        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default, help=text)
-    parser.add_argument("--dtype", choices=options.DTYPES, default="float32")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--seconds", type=float, default=1.5, help="least time for each case")
-    options.add_json(parser)
-
-
-def _settings(args: argparse.Namespace) -> Settings:
-    sizes = {name: getattr(args, name) for name in _SIZES}
-    for name, size in sizes.items():
-        least = 0 if name == "radius" else 1
-        if size is not None and size < least:
-            raise ValueError(f"--{name.replace('_', '-')} is {size}; expected {least} or more")
-    options.check_device(args.device)
-    if not 0 <= args.seconds < float("inf"):
-        raise ValueError(f"--seconds is {args.seconds}; expected a finite time of 0 or more")
-    options.check_json(args.json)
-    return Settings(args.device, getattr(torch, args.dtype), **sizes)
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = _settings(args)
-    out = sys.stderr if args.json == "-" else sys.stdout
-    machine = info.machine(settings.device)
-    described = dataclasses.asdict(settings) | {"dtype": args.dtype}
-    print(_described(machine), _described(described), sep="\n", file=out, flush=True)
-    rates = roofline.rates(settings.device)
-    limits = ", ".join(roofline.describe(*rate) for rate in rates.items())
-    print(limits or "no roofline: it covers only the compiled CPU kernels", file=out, flush=True)
-    cases = all_cases(settings, args.suite)
-    results: list[dict[str, Any]] = []
-    report = {"format_version": FORMAT_VERSION, "machine": machine, "settings": described}
-    report |= {"limits_per_second": rates, "cases": results}
-    for number, case in enumerate(cases, start=1):
-        print(f"\n[{number}/{len(cases)}] {case.name}", file=out, flush=True)
-        try:
-            results.append(run_case(case, settings.device, args.seconds))
-        except ParityError as error:
-            results.append({"name": case.name, "parity_failure": str(error)})
-        except Exception as error:  # such as running out of memory: the other cases still run
-            results.append({"name": case.name, "error": f"{type(error).__name__}: {error}"})
-        print(_table(results[-1]), file=out, flush=True)
+    flags.check(args)
+    old = None if args.compare is None else reports.read(args.compare)
+    cases = flags.cases(args)
+    say = functools.partial(print, file=sys.stderr if args.json == "-" else sys.stdout, flush=True)
+    machine = info.machine(args.device)
+    report = reports.new(machine, flags.settings(args), roofline.rates(args.device))
+    say(tables.heading(report))
+    results = report["cases"]
+    planned = [{"name": case.name, "sizes": case.sizes} for case in cases]
+    for at, label in enumerate(reports.labels(planned)):
+        say(f"\n[{at + 1}/{len(cases)}] {label}")
+        results.append(planned[at] | _attempt(cases[at], args.device, args.seconds))
+        say(tables.block(results[-1], machine))
         if args.json not in (None, "-"):  # after each case, so that an interrupted run keeps them
             options.write_report(args.json, report)
-    print(f"\n{_summary(machine, results)}", file=out, flush=True)
     if args.json:
         options.write_report(args.json, report)
+    say(f"\n{tables.summary(report)}")
+    curves = sweep.curves(cases, results, flags.swept(args))
+    for curve in curves:
+        say(f"\n{sweep.table(curve, machine)}")
+    if old is not None:
+        say(f"\n{compare.changes(old, report)}")
+    if args.plot and curves:
+        from bayes_kernels._tools.bench import plot  # matplotlib is optional
+
+        plot.draw(curves, report, Path(args.plot))
+    elif args.plot:
+        say(f"\n{args.plot} is not written, as no sweep has a timing.")
     return int(any("timings" not in result for result in results))
 
 
-def run_case(case: Case, device: str, seconds: float) -> dict[str, Any]:
+def _attempt(case: Case, device: str, seconds: float) -> Result:
+    try:
+        return run_case(case, device, seconds)
+    except ParityError as error:
+        return {"parity_failure": str(error)}
+    except Exception as error:  # such as running out of memory: the other cases still run
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
+def run_case(case: Case, device: str, seconds: float) -> Result:
     torch.manual_seed(0)
     with measure.thread_count(case.threads):
+        threads = torch.get_num_threads()
         workload = case.prepare()
         error = workload.check()
         works = {_OURS: workload.ours, **workload.baselines}
@@ -95,65 +69,23 @@ def run_case(case: Case, device: str, seconds: float) -> dict[str, Any]:
         probes = {_PROBE: limit.probe.run} if limit else {}
         times = measure.interleaved(probes | works, device, seconds, _PROBE)
         peaks = {name: measure.peak_bytes(work, device) for name, work in works.items()}
-    rows = [
-        {
-            "name": name,
-            "milliseconds": 1e3 * statistics.median(times[name]),
-            "peak_bytes": peaks[name],
-            "our_time_ratio": statistics.median(
-                ours / theirs for ours, theirs in zip(times[_OURS], times[name], strict=True)
-            ),
-        }
-        for name in works
-    ]
-    facts = {"name": case.name, "backend": workload.backend, "parity_error": error}
+    rows = [_timing(name, times[name], times[_OURS], peaks[name]) for name in works]
+    facts: Result = {"name": case.name, "backend": workload.backend, "threads": threads}
+    facts["parity_error"] = error
     if limit:
         counts = {"flops": workload.flops, "bytes": workload.bytes}
         facts["roofline"] = counts | limit.report(times[_OURS], times[_PROBE])
     return facts | {"rounds": len(times[_OURS]), "notes": workload.notes, "timings": rows}
 
 
-def _table(result: dict[str, Any]) -> str:
-    if "parity_failure" in result:
-        return f"  PARITY FAILED, so not timed: {result['parity_failure']}"
-    if "error" in result:
-        return f"  FAILED: {result['error']}"
-    notes = {"backend": result["backend"], "parity error": f"{result['parity_error']:.1e}"}
-    notes |= result["notes"]
-    lines = ["  " + "; ".join(f"{name}: {x}" for name, x in notes.items())]
-    for row in result["timings"]:
-        peak = "n/a" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 1e6:.1f} MB"
-        ratio = row["our_time_ratio"]
-        verdict = f"ours takes {ratio:.3f}x" + (f" ({1 / ratio:.1f}x faster)" if ratio < 1 else "")
-        line = f"  {row['name']:<28}{row['milliseconds']:>10.3f} ms{peak:>12}"
-        remark = _share(result.get("roofline")) if row["name"] == _OURS else verdict
-        lines.append(f"{line}   {remark}".rstrip())
-    return "\n".join(lines)
-
-
-def _share(found: dict[str, Any] | None) -> str:
-    if not found:
-        return ""
-    limit = roofline.describe(found["limit"], found["per_second"])
-    return f"{found['share']:.0%} of its limit ({limit})"
-
-
-def _summary(machine: dict[str, object], results: list[dict[str, Any]]) -> str:
-    """In Markdown, to paste into a report."""
-    lines = [_described(machine), "", "| Case | Ours, ms | Baseline | Its ms | Ours over it |"]
-    lines.append("|---|---:|---|---:|---:|")
-    for result in results:
-        if "timings" not in result:
-            lines.append(f"| {result['name']} | failed | | | |")
-            continue
-        ours, *others = result["timings"]
-        first = f"| {result['name']} | {ours['milliseconds']:.3f} |"
-        cells = [
-            f"{x['name']} | {x['milliseconds']:.3f} | {x['our_time_ratio']:.3f}" for x in others
-        ]
-        lines += [f"{'| | |' if at else first} {row} |" for at, row in enumerate(cells or ["| |"])]
-    return "\n".join(lines)
-
-
-def _described(facts: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {x}" for name, x in facts.items() if x is not None)
+def _timing(name: str, seconds: list[float], ours: list[float], peak: int | None) -> reports.Timing:
+    milliseconds = [1e3 * taken for taken in seconds]
+    ratios = [our / their for our, their in zip(ours, seconds, strict=True)]
+    return {
+        "name": name,
+        "milliseconds": statistics.median(milliseconds),
+        "milliseconds_spread": measure.spread(milliseconds),
+        "peak_bytes": peak,
+        "our_time_ratio": statistics.median(ratios),
+        "our_time_ratio_spread": measure.spread(ratios),
+    }

@@ -4,8 +4,9 @@ import contextlib
 import ctypes
 import gc
 import re
+import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ Work = Callable[[], object]
 _SAMPLE_SECONDS = 0.02
 _FEWEST_ROUNDS = 5
 _SLOW_SECONDS = 2.0  # where every call on the CPU takes longer, one round is enough
+_WARM_SECONDS = 1.0  # a call on the CPU that takes longer gains little from a warm-up
 _WARM_UP_CALLS = 5  # on a GPU: compilation, the caching allocator and the clocks
 
 
@@ -52,6 +54,26 @@ def seconds_per_call(work: Work, device: str, calls: int = 1) -> float:
     last.record(stream)
     last.synchronize()
     return first.elapsed_time(last) / 1e3 / calls
+
+
+def fastest(ways: Mapping[str, Work], device: str) -> str:
+    """The name of the best way to do a baseline's work."""
+
+    def seconds(name: str) -> float:
+        first = seconds_per_call(ways[name], device)
+        if device == "cpu" and first > _WARM_SECONDS:
+            return first
+        return min(first, seconds_per_call(ways[name], device))
+
+    return min(ways, key=seconds)
+
+
+def spread(samples: Sequence[float]) -> float | None:
+    """The interquartile range, which a stray round does not widen. None for a single round."""
+    if len(samples) < 2:
+        return None
+    low, _, high = statistics.quantiles(samples, method="inclusive")
+    return high - low
 
 
 def interleaved(

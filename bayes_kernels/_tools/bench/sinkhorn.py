@@ -67,10 +67,20 @@ class Job(NamedTuple):
 def cases(settings: Settings, baselines: Mapping[str, Sampler] = BASELINES) -> Iterator[Case]:
     shapes = settings.shapes(*SHAPES)
     jobs = [Job(*shape, True, backward) for backward in (False, True) for shape in shapes]
-    for job in (*jobs, Job(*settings.shapes(TINY)[0], False, False)):
-        op = "gumbel_sinkhorn" if job.noisy else "sinkhorn"
-        name = f"{op} forward{' and backward' * job.backward}, {job.matrices} x n={job.n}"
-        yield Case(name, functools.partial(_prepare, settings, job, baselines))
+    last = settings.shapes(*SHAPES, TINY)[-1]  # TINY's count would fill the memory at another n
+    for job in (*jobs, Job(*last, False, False)):
+        yield case(settings, job, baselines)
+
+
+def case(settings: Settings, job: Job, baselines: Mapping[str, Sampler]) -> Case:
+    op = "gumbel_sinkhorn" if job.noisy else "sinkhorn"
+    title = f"{op} forward{' and backward' * job.backward}"
+    return Case(
+        f"{title}, {job.matrices} x n={job.n}",
+        functools.partial(_prepare, settings, job, baselines),
+        title=title,
+        sizes={"batch": job.matrices, "n": job.n},
+    )
 
 
 def _ours(scores: Tensor, noisy: bool, backend: str | None = None) -> Tensor:

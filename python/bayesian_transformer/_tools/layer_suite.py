@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bayes_kernels._tools.bench import gpu, graphs
+from bayes_kernels._tools.bench import gpu, graphs, measure
 from bayes_kernels._tools.bench.case import (
     Case,
     Settings,
@@ -19,6 +19,7 @@ from bayes_kernels._tools.bench.case import (
 from bayes_kernels._tools.plugins import using
 from bayesian_transformer._layers.averaging import BIAS_UNIT
 from bayesian_transformer._layers.layer import BayesianExpectationTransformerLayer
+from bayesian_transformer._tools import mc_dropout
 
 Baselines = dict[str, Callable[[], object]]
 _SORTED, _COMPILED = "standard, length-sorted", "standard, compiled"
@@ -46,13 +47,31 @@ class Batch(NamedTuple):
 def cases(settings: Settings) -> Iterator[Case]:
     if gpu.has_cases(settings):
         yield from gpu_cases(settings.device)
-    for batch, n in settings.shapes((32, 128), (8, 512)):
-        prepare = functools.partial(inference, settings, batch, n)
-        yield Case(f"layer inference with uncertainty, B={batch} n={n}", prepare)
-    for batch, n in settings.shapes((32, 128)):
+    for batch, n in settings.token_shapes((32, 128), (8, 512), (1, 32)):
+        yield inference_case(settings, batch, n)
+    for batch, n in settings.token_shapes((32, 128)):
         for dropout in (0.2, 0.0):  # with dropout, PyTorch's CPU attention leaves its fast kernel
-            prepare = functools.partial(training, settings, batch, n, dropout)
-            yield Case(f"layer training step, dropout {dropout}, B={batch} n={n}", prepare)
+            yield training_case(settings, batch, n, dropout)
+
+
+def inference_case(s: Settings, batch: int, n: int, variant: str = "") -> Case:
+    """`variant` names what the suite has changed in the settings."""
+    prepare = functools.partial(inference, s, batch, n)
+    return _case("inference with uncertainty", variant, prepare, sizes_of(s, batch, n))
+
+
+def training_case(s: Settings, batch: int, n: int, dropout: float, variant: str = "") -> Case:
+    prepare = functools.partial(training, s, batch, n, dropout)
+    return _case(f"training step, dropout {dropout}", variant, prepare, sizes_of(s, batch, n))
+
+
+def _case(work: str, variant: str, prepare: Callable[[], Workload], sizes: dict[str, int]) -> Case:
+    title = f"layer {work}" + (f", {variant}" if variant else "")
+    return Case(f"{title}, B={sizes['batch']} n={sizes['n']}", prepare, title=title, sizes=sizes)
+
+
+def sizes_of(s: Settings, batch: int, n: int) -> dict[str, int]:
+    return s.attention_sizes(batch, n) | ({"d_ff": s.d_ff} if s.d_ff else {})
 
 
 def gpu_cases(device: str) -> Iterator[Case]:
@@ -73,10 +92,15 @@ def gpu_cases(device: str) -> Iterator[Case]:
         yield graphs.in_graphs(case, device)
 
 
+def _d_ff(s: Settings) -> int:
+    return s.d_ff or 4 * s.heads * s.head_size
+
+
 def _bayesian(s: Settings, dropout: float, learned: bool = True) -> nn.Module:
     config = {
         "d_model": s.heads * s.head_size,
         "n_heads": s.heads,
+        "d_ff": _d_ff(s),
         "k_permutations": s.passes,
         "radius": s.radius,
         "dropout": dropout,
@@ -89,7 +113,7 @@ def _bayesian(s: Settings, dropout: float, learned: bool = True) -> nn.Module:
 
 def _standard(s: Settings, dropout: float) -> nn.TransformerEncoderLayer:
     width = s.heads * s.head_size
-    layer = nn.TransformerEncoderLayer(width, s.heads, 4 * width, dropout, batch_first=True)
+    layer = nn.TransformerEncoderLayer(width, s.heads, _d_ff(s), dropout, batch_first=True)
     return layer.to(s.device, s.dtype)
 
 
@@ -111,7 +135,8 @@ def _workload(
         # The reference's memory is quadratic.
         sample = batch.part(torch.arange(min(2, len(x))), 1024)
         rate = layer.dropout.p
-        if not shares_dropout(layer.linear1.weight):
+        stages = layer.self_attn.out_proj, layer.linear1, layer.linear2
+        if not all(shares_dropout(linear.weight) for linear in stages):
             layer.dropout.p = 0.0
         torch.manual_seed(0)
         actual = run(sample)
@@ -122,7 +147,8 @@ def _workload(
         return parity_error(actual, expected, x.dtype)
 
     lengths, width = batch.lengths().double(), x.shape[2]
-    flops = products * float((24 * lengths * width**2 + 4 * lengths**2 * width).sum())
+    weights = 4 * width**2 + 2 * layer.linear1.weight.numel()
+    flops = products * float((2 * lengths * weights + 4 * lengths**2 * width).sum())
     notes: dict[str, object] = {} if real is None else {"padding": f"{1 - real.float().mean():.0%}"}
     backend = backend_of("permuted_attention", x)
     return Workload(backend, lambda: run(batch), baselines, check, notes, flops, 2 * x.nbytes)
@@ -151,6 +177,13 @@ def inference(
         baselines["standard, nested tensors"] = functools.partial(run_standard, encoder, batch)
         baselines[_SORTED] = functools.partial(run_standard, standard, *batch.by_length())
     work = _workload(layer, run, batch, baselines, products=1)
+    ways = mc_dropout.ways(standard, s.passes, [(batch.x, real)])
+    if real is not None:
+        pieces = [(one.x, one.real) for one in batch.by_length()]
+        for name, way in mc_dropout.ways(standard, s.passes, pieces).items():
+            ways[f"{name}, length-sorted"] = way
+    work.notes["fastest MC dropout"] = best = measure.fastest(ways, s.device)
+    work.baselines[f"{s.passes} MC dropout passes"] = ways[best]
     if compiles:
         graphs.offer(
             work,

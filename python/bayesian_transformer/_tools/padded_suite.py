@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 import torch
+from torch import Tensor
 
 from bayes_kernels._tools.bench.case import Case, Settings, Workload
 from bayesian_transformer._tools import layer_suite
@@ -14,6 +15,7 @@ IMDB_LENGTHS = (
     58, 78, 101, 122, 136, 146, 152, 158, 164, 169, 176, 183, 190, 198, 207, 216,
     226, 238, 250, 263, 281, 302, 325, 350, 379, 412, 449, 492, 512, 512, 512, 512,
 )  # fmt: skip
+_CAP = max(IMDB_LENGTHS)
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -24,14 +26,21 @@ def cases(settings: Settings) -> Iterator[Case]:
         works[f"training step, dropout {dropout}"] = functools.partial(
             layer_suite.training, dropout=dropout
         )
-    for batch, n in settings.shapes((32, 512)):
+    for batch, n in settings.token_shapes((32, _CAP)):
         for name, work in works.items():
+            title = f"layer {name}, IMDB lengths"
             prepare = functools.partial(_padded, work, settings, batch, n)
-            yield Case(f"layer {name}, IMDB lengths, B={batch} n<={n}", prepare)
+            sizes = layer_suite.sizes_of(settings, batch, n)
+            yield Case(f"{title}, B={batch} n<={n}", prepare, title=title, sizes=sizes)
 
 
-def _padded(work: Callable[..., Workload], s: Settings, batch: int, cap: int) -> Workload:
+def lengths(batch: int, n: int) -> Tensor:
+    """Scaled so that the cap becomes n, which keeps the share of padding."""
     shares = (2 * torch.randperm(batch) + 1) * len(IMDB_LENGTHS) // (2 * batch)
-    lengths = torch.tensor(IMDB_LENGTHS)[shares].clamp(max=cap)
-    n = int(lengths.max())
-    return work(s, batch, n, real=(torch.arange(n) < lengths.unsqueeze(1)).to(s.device))
+    return (torch.tensor(IMDB_LENGTHS)[shares] * n / _CAP).round().long().clamp(min=1)
+
+
+def _padded(work: Callable[..., Workload], s: Settings, batch: int, n: int) -> Workload:
+    counts = lengths(batch, n)
+    longest = int(counts.max())
+    return work(s, batch, longest, real=(torch.arange(longest) < counts.unsqueeze(1)).to(s.device))
