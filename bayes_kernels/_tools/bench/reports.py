@@ -36,7 +36,7 @@ def spread(timing: Timing, figure: str) -> float | None:
 
 def labels(results: Sequence[Result], others: Sequence[Result] = ()) -> list[str]:
     """Each name, with the sizes that tell it from its namesakes in either run."""
-    varied = collections.defaultdict(set)
+    varied: dict[str, set[str]] = collections.defaultdict(set)
     for run in (results, others):
         firsts: dict[str, dict[str, int]] = {}
         for result in run:
