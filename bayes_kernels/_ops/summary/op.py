@@ -46,8 +46,8 @@ class PassSummary(Op[Problem]):
             raise bad_shape("features", p.features, f"({batch}, m, c) with m <= 2**30")
         if p.by_token is not None:
             check_dtype("by_token", p.by_token, (p.variance.dtype,))
-            if p.by_token.dim() != 3 or p.by_token.shape[0] != batch:
-                raise bad_shape("by_token", p.by_token, f"({batch}, n, parts)")
+            if p.by_token.dim() != 3 or p.by_token.shape[0] != batch or not p.by_token.shape[2]:
+                raise bad_shape("by_token", p.by_token, f"({batch}, n, parts) with parts >= 1")
         check_tensor("mask", p.mask, (torch.bool,), (batch, p.tokens()))
         return p
 

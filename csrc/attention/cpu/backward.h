@@ -18,25 +18,25 @@ class Backward {
 
   RelaxedBlock& block() { return s_.block; }
 
-  // Piece number `index`. The gradient of its bias goes to `grad_bias`, which holds 2R+1 zeros.
+  // Share number `index`. The gradient of its bias goes to `grad_bias`, which holds 2R+1 zeros.
   // `next_head` is the one that this thread will take afterwards, or -1.
-  void run(int64_t index, const Piece& piece, int64_t next_head, KeySums& key_sums,
+  void run(int64_t index, const Share& share, int64_t next_head, KeySums& key_sums,
            double* grad_bias) {
-    head_.select(piece.head);
+    head_.select(share.head);
     const int64_t size = (head_.count + 1) * head_.width;
     fill(grad_keys_, size);
     fill(s_.grad_values, size);
     std::fill_n(&s_.grad_bias[0], head_.band, 0.);
     s_.block.start_head();
-    const int64_t count = list_queries(piece.part == 0);
-    piece.for_tiles(count, [&](int64_t start) {
-      look_ahead(piece, start, count, next_head);
+    const int64_t count = list_queries(share.part == 0);
+    share.for_tiles(count, [&](int64_t start) {
+      look_ahead(share, start, count, next_head);
       run_tile(tokens_ + start, count - start);
     });
 
     std::copy_n(&s_.grad_bias[0], head_.band, grad_bias + p_.radius - head_.radius);
-    if (piece.parts > 1) key_sums.add(index, piece, grad_keys_, s_.grad_values, size);
-    if (piece.part + 1 < piece.parts) return;
+    if (share.parts > 1) key_sums.add(index, share, grad_keys_, s_.grad_values, size);
+    if (share.part + 1 < share.parts) return;
     write_by_key(grads_.key, grad_keys_);
     write_by_key(grads_.value, s_.grad_values);
   }
@@ -72,16 +72,16 @@ class Backward {
   }
 
   // This tile's results, the next one's queries, and a part of what is moved between heads.
-  void look_ahead(const Piece& piece, int64_t start, int64_t count, int64_t next_head) {
+  void look_ahead(const Share& share, int64_t start, int64_t count, int64_t next_head) {
     Lookahead& ahead = s_.tile.ahead;
     ahead.clear();
-    ahead.add(s_.upstream.var, 0, piece.head, tokens_[start], kTile);
-    ahead.add(grads_.query, 0, piece.head, tokens_[start], kTile);
-    if (piece.after(start) >= count) ahead.add(p_.query, 0, next_head, 0, kTile);
-    else ahead.add(p_.query, 0, piece.head, tokens_[piece.after(start)], kTile);
+    ahead.add(s_.upstream.var, 0, share.head, tokens_[start], kTile);
+    ahead.add(grads_.query, 0, share.head, tokens_[start], kTile);
+    if (share.after(start) >= count) ahead.add(p_.query, 0, next_head, 0, kTile);
+    else ahead.add(p_.query, 0, share.head, tokens_[share.after(start)], kTile);
     if (!ahead.holds_a_head()) return;
-    ahead.add(grads_.key, 0, piece.head, start, kTile);
-    ahead.add(grads_.value, 0, piece.head, start, kTile);
+    ahead.add(grads_.key, 0, share.head, start, kTile);
+    ahead.add(grads_.value, 0, share.head, start, kTile);
     ahead.add(p_.key, 0, next_head, start, kTile);
     ahead.add(p_.value, 0, next_head, start, kTile);
     ahead.add(s_.upstream.out, 1, next_head, start, kTile);
@@ -139,13 +139,13 @@ class Backward {
   Buffer<float> grad_queries_;  // [query][width]
 };
 
-inline void sum_bias(const Problem& p, const std::vector<Piece>& pieces,
-                     const std::vector<double>& by_piece, float* out) {
+inline void sum_bias(const Problem& p, const std::vector<Share>& shares,
+                     const std::vector<double>& by_share, float* out) {
   const int64_t band = 2 * p.radius + 1;
   std::vector<double> sums(p.heads * band);
-  for (size_t index = 0; index < pieces.size(); ++index)
+  for (size_t index = 0; index < shares.size(); ++index)
     for (int64_t r = 0; r < band; ++r)
-      sums[pieces[index].head % p.heads * band + r] += by_piece[index * band + r];
+      sums[shares[index].head % p.heads * band + r] += by_share[index * band + r];
   std::copy(sums.begin(), sums.end(), out);
 }
 
@@ -167,34 +167,34 @@ void backward_with(const Problem& p, const Outputs& upstream, const Gradients& g
   // Each task owns a copy of the relaxed gradient, so their number is bounded.
   constexpr int64_t kRelaxedFloats = 32 * 5 * 64 * 64, kFewestTasks = 8;
   // The cuts show in the bits, so they suit many threads and cost little on one.
-  constexpr int64_t kWantedPieces = 32, kFewestQueries = 256;
+  constexpr int64_t kWantedShares = 32, kFewestQueries = 256;
   const int64_t band = 2 * p.radius + 1, relaxed_size = p.passes * p.block * p.block;
   // Without it their number does not show in the bits, and longer tasks can fetch further ahead.
   const int64_t most_tasks = p.block ? std::max(kFewestTasks, kRelaxedFloats / relaxed_size)
-                                     : std::max<int64_t>(kWantedPieces, 16 * threads);
-  // So each piece that waits for another is the first of its task.
-  const auto pieces = cut_into_pieces(p, std::min(kWantedPieces, most_tasks), kFewestQueries);
-  const int64_t count = pieces.size();
+                                     : std::max<int64_t>(kWantedShares, 16 * threads);
+  // So each share that waits for another is the first of its task.
+  const auto shares = cut_into_shares(p, std::min(kWantedShares, most_tasks), kFewestQueries);
+  const int64_t count = shares.size();
   int64_t tasks = std::min(count, most_tasks);
   // A task that stays with one bias shares the most between its blocks.
-  if (tasks < count && tasks > p.heads && pieces[0].parts == 1) tasks -= tasks % p.heads;
+  if (tasks < count && tasks > p.heads && shares[0].parts == 1) tasks -= tasks % p.heads;
 
   Buffer<float> relaxed_sums(tasks * relaxed_size);
   std::vector<double> bias_sums(count * band);
   std::vector<std::unique_ptr<Backward<Formula>>> workers(team_size(threads, tasks));
   for (auto& worker : workers) worker.reset(new Backward<Formula>(p, upstream, grads));
-  KeySums key_sums(pieces, workers.size(), (p.n + 1) * round_up(p.d, kLanes));
+  KeySums key_sums(shares, workers.size(), (p.n + 1) * round_up(p.d, kLanes));
 
   parallel_in_order(tasks, threads, [&](int64_t task, int thread) {
     Backward<Formula>& worker = *workers[thread];
     std::fill_n(relaxed_sums + task * relaxed_size, relaxed_size, 0.f);
     worker.block().start_task(relaxed_sums + task * relaxed_size);
     for (int64_t index = task; index < count; index += tasks)
-      worker.run(index, pieces[index], index + tasks < count ? pieces[index + tasks].head : -1,
+      worker.run(index, shares[index], index + tasks < count ? shares[index + tasks].head : -1,
                  key_sums, &bias_sums[index * band]);
     worker.block().finish_task();
   });
-  sum_bias(p, pieces, bias_sums, grads.bias.as<float>());
+  sum_bias(p, shares, bias_sums, grads.bias.as<float>());
   sum_relaxed(p, tasks, relaxed_sums, grads.relaxed.as<float>(), threads);
 }
 

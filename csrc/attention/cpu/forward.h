@@ -20,16 +20,16 @@ class Forward {
   int64_t direct_rows() const { return direct_.rows_done; }
 
   // `next_head` is the one that this thread will take afterwards, or -1.
-  void run(const Piece& piece, int64_t next_head) {
-    head_.select(piece.head);
+  void run(const Share& share, int64_t next_head) {
+    head_.select(share.head);
     int64_t count = 0;
     for (int64_t token = 0; token < p_.n; ++token) {
       if (is_query(p_, head_.b, token)) queries_[count++] = token;
-      else if (piece.part == 0) write_zeros(token);
+      else if (share.part == 0) write_zeros(token);
     }
-    if (sums_ && piece.part == 0) sums_.write_zeros(count);
-    piece.for_tiles(count, [&](int64_t start) {
-      look_ahead(piece, start, count, next_head);
+    if (sums_ && share.part == 0) sums_.write_zeros(count);
+    share.for_tiles(count, [&](int64_t start) {
+      look_ahead(share, start, count, next_head);
       tile_.compute(queries_ + start, count - start);
       window_.compute();
       if (p_.reduce == Reduce::none) write_passes();
@@ -39,13 +39,13 @@ class Forward {
 
  private:
   // This tile's results, the next one's queries, and a part of the next head.
-  void look_ahead(const Piece& piece, int64_t start, int64_t count, int64_t next_head) {
+  void look_ahead(const Share& share, int64_t start, int64_t count, int64_t next_head) {
     Lookahead& ahead = tile_.ahead;
     ahead.clear();
-    ahead.add(outputs_.out, 1, piece.head, queries_[start], kTile);
-    ahead.add(outputs_.var, 0, piece.head, queries_[start], kTile);
-    if (piece.after(start) >= count) ahead.add(p_.query, 0, next_head, 0, kTile);
-    else ahead.add(p_.query, 0, piece.head, queries_[piece.after(start)], kTile);
+    ahead.add(outputs_.out, 1, share.head, queries_[start], kTile);
+    ahead.add(outputs_.var, 0, share.head, queries_[start], kTile);
+    if (share.after(start) >= count) ahead.add(p_.query, 0, next_head, 0, kTile);
+    else ahead.add(p_.query, 0, share.head, queries_[share.after(start)], kTile);
     if (!ahead.holds_a_head()) return;
     ahead.add(p_.key, 0, next_head, start, kTile);
     ahead.add(p_.value, 0, next_head, start, kTile);
@@ -96,10 +96,10 @@ class Forward {
 };
 
 inline int64_t forward(const Problem& p, const Outputs& outputs, int threads) {
-  // Heads are cut only where the threads could not otherwise be kept busy: each piece packs anew.
-  const auto pieces = cut_into_pieces(p, 8 * threads, Piece::kChunk);
-  const int64_t count = pieces.size();
-  const int64_t run = pieces[0].parts > 1 ? 1 : std::clamp<int64_t>(count / (8 * threads), 1, 16);
+  // Heads are cut only where the threads could not otherwise be kept busy: each share packs anew.
+  const auto shares = cut_into_shares(p, 8 * threads, Share::kChunk);
+  const int64_t count = shares.size();
+  const int64_t run = shares[0].parts > 1 ? 1 : std::clamp<int64_t>(count / (8 * threads), 1, 16);
   // A task is one head of several samples if those can share its windows, and else adjacent heads.
   const bool across = run > 1 && samples_lie_alike(p);
   const int64_t tasks = round_up(ceil_div(count, run), across ? p.heads : 1);
@@ -109,7 +109,7 @@ inline int64_t forward(const Problem& p, const Outputs& outputs, int threads) {
     const int64_t step = across ? tasks : 1, first = across ? task : task * run;
     const int64_t end = std::min(first + run * step, count);
     for (int64_t index = first; index < end; index += step)
-      workers[thread]->run(pieces[index], index + step < end ? pieces[index + step].head : -1);
+      workers[thread]->run(shares[index], index + step < end ? shares[index + step].head : -1);
   });
   int64_t direct_rows = 0;
   for (const auto& worker : workers) direct_rows += worker->direct_rows();

@@ -7,11 +7,11 @@ namespace bk::BK_ISA {
 
 // Some of one head's queries: every `parts`-th chunk of them, from chunk `part` on. Taking turns
 // balances causal work.
-struct Piece {
+struct Share {
   static constexpr int64_t kChunk = 64;
   int64_t head, part, parts;
 
-  // Calls visit(start) for each of the piece's tiles, among `count` queries.
+  // Calls visit(start) for each of the share's tiles, among `count` queries.
   template <class Visit>
   BK_INLINE void for_tiles(int64_t count, const Visit& visit) const {
     for (int64_t start = part * kChunk; start < count; start = after(start)) visit(start);
@@ -23,10 +23,10 @@ struct Piece {
   }
 };
 
-// Every head, the costliest first. One with a large share of the work is cut into pieces that each
-// have at least 1 / `wanted` of it, and about `fewest` queries or more. So at most `wanted` pieces
+// Every head, the costliest first. One with a large part of the work is cut into shares that each
+// have at least 1 / `wanted` of it, and about `fewest` queries or more. So at most `wanted` shares
 // belong to heads that are cut, and those come first.
-inline std::vector<Piece> cut_into_pieces(const Problem& p, int64_t wanted, int64_t fewest) {
+inline std::vector<Share> cut_into_shares(const Problem& p, int64_t wanted, int64_t fewest) {
   struct Sample {
     int64_t index, parts;
     double cost;
@@ -49,12 +49,12 @@ inline std::vector<Piece> cut_into_pieces(const Problem& p, int64_t wanted, int6
     return a.cost != b.cost ? a.cost > b.cost : a.index < b.index;
   });
 
-  std::vector<Piece> pieces;
+  std::vector<Share> shares;
   for (const Sample& s : samples)
     for (int64_t h = 0; h < p.heads; ++h)
       for (int64_t part = 0; part < s.parts; ++part)
-        pieces.push_back({s.index * p.heads + h, part, s.parts});
-  return pieces;
+        shares.push_back({s.index * p.heads + h, part, s.parts});
+  return shares;
 }
 
 // Like parallel_for, but tasks are sure to start in order, which OpenMP does not promise.

@@ -8,9 +8,13 @@ namespace bk {
 // Every array is contiguous. d is at least 1, and m is below 2^31.
 struct Problem {
   int64_t batch = 0, n = 0, d = 0, m = 0, c = 0;
-  const float *variance = nullptr, *mean = nullptr;  // (batch, n, d)
+  const float *variance = nullptr, *mean = nullptr;  // (batch, rows, d)
   const float* features = nullptr;                   // (batch, m, c)
   const bool* mask = nullptr;                        // (batch, n); optional. It gives the counts
+  // Optional, and for the forward pass only: the variance's sums over channels, (batch, n, parts).
+  // With it, a row of the moments is a sum over tokens. Without it, `rows` is n.
+  const float* by_token = nullptr;
+  int64_t rows = n, parts = 0;
 };
 
 template <class Float>

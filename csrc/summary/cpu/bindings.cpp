@@ -5,12 +5,13 @@ namespace bk {
 namespace {
 
 int problem(PyObject* source, void* to) {
-  long long batch, n, d, m, c;
+  long long batch, rows, d, m, c, n, parts;
   Problem p;
-  if (!PyArg_ParseTuple(source, "LLLLLO&O&O&O&", &batch, &n, &d, &m, &c, in, &p.variance, in,
-                        &p.mean, in, &p.features, flags, &p.mask))
+  if (!PyArg_ParseTuple(source, "LLLLLLLO&O&O&O&O&", &batch, &rows, &d, &m, &c, &n, &parts, in,
+                        &p.variance, in, &p.mean, in, &p.features, flags, &p.mask, in, &p.by_token))
     return 0;
-  *static_cast<Problem*>(to) = {batch, n, d, m, c, p.variance, p.mean, p.features, p.mask};
+  *static_cast<Problem*>(to) = {batch,      n,      d,          m,    c,    p.variance, p.mean,
+                                p.features, p.mask, p.by_token, rows, parts};
   return 1;
 }
 

@@ -24,32 +24,42 @@ inline void column_means(const float* rows, int64_t n, int64_t d, float count, f
     });
 }
 
-inline float row_mean(const float* row, int64_t d) {
+inline float row_sum(const float* row, int64_t d) {
+  if (d < kLanes) return std::accumulate(row, row + d, 0.f);
   Vec sum{};
   sweep(d, [&](Piece piece) BK_SWEEP { sum += piece.of(row); });
-  return reduce_sum(sum) / d;
+  return reduce_sum(sum);
 }
 
 // NaN wins, and is never beaten by a number.
 inline void column_peaks(const float* rows, int64_t m, int64_t c, float* to) {
   std::fill_n(to, c, 0.f);
-  for (int64_t t = 0; t < m; ++t)
+  for (int64_t t = 0; t < m; t += 4) {
+    const float* four[4];
+    BK_UNROLL for (int r = 0; r < 4; ++r) four[r] = rows + std::min(t + r, m - 1) * c;
     sweep(c, [&](Piece piece) BK_SWEEP {
-      const Vec x = piece.of(rows + t * c);
-      piece.put(to, x != x ? x : max(x, piece.of(to)));
+      Vec peak = piece.of(to);
+      BK_UNROLL for (int r = 0; r < 4; ++r) {
+        const Vec x = piece.of(four[r]);
+        peak = x != x ? x : max(x, peak);
+      }
+      piece.put(to, peak);
     });
+  }
 }
 
 inline void forward(const Problem& p, const Results<float>& r, int threads) {
   parallel_for(3 * p.batch, threads, [&](int64_t task, int) {
-    const int64_t b = task / 3, start = b * p.n * p.d;
+    const int64_t b = task / 3, start = b * p.rows * p.d;
     float *mean = r.moments + b * 2 * p.d, *deviation = mean + p.d;
     if (task % 3 == 0) return column_peaks(p.features + b * p.m * p.c, p.m, p.c, r.peaks + b * p.c);
-    if (task % 3 == 1) return column_means(p.mean + start, p.n, p.d, real_count(p, b), mean);
-    for (int64_t t = 0; t < p.n; ++t)
-      r.token_spread[b * p.n + t] = row_mean(p.variance + start + t * p.d, p.d);
-    column_means(p.variance + start, p.n, p.d, real_count(p, b), deviation);
-    r.spread[b] = row_mean(deviation, p.d);
+    if (task % 3 == 1) return column_means(p.mean + start, p.rows, p.d, real_count(p, b), mean);
+    const float* by_token = p.parts ? p.by_token : p.variance;
+    const int64_t parts = p.parts ? p.parts : p.d;
+    for (int64_t t = b * p.n; t < (b + 1) * p.n; ++t)
+      r.token_spread[t] = row_sum(by_token + t * parts, parts) / p.d;
+    column_means(p.variance + start, p.rows, p.d, real_count(p, b), deviation);
+    r.spread[b] = row_sum(deviation, p.d) / p.d;
     for (int64_t c = 0; c < p.d; ++c) deviation[c] = std::sqrt(deviation[c] + kVarianceFloor);
   });
 }
