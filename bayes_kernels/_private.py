@@ -1,6 +1,9 @@
 """What `bayesian_transformer` needs and users have no call for. It may change in any release."""
 
 from bayes_kernels._ops.attention.api import PassMoments, attention_moments, attention_weights
+from bayes_kernels._ops.encoder import problem as encoder
+from bayes_kernels._ops.encoder.api import encoder_inference
+from bayes_kernels._ops.encoder.checks import is_plain_inference
 from bayes_kernels._ops.learned.api import learned_orders
 from bayes_kernels._ops.linear.tokens import in_pieces, map_tokens, zero_padding
 from bayes_kernels._ops.orders.api import Orders, jittered_orders, matched_orders, repeated_orders
@@ -28,8 +31,11 @@ __all__ = [
     "attention_weights",
     "distance_scores",
     "draw_key",
+    "encoder",
+    "encoder_inference",
     "in_backward",
     "in_pieces",
+    "is_plain_inference",
     "jittered_orders",
     "keyed_gumbel_sinkhorn",
     "learned_orders",

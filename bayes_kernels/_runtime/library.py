@@ -18,6 +18,18 @@ def in_backward() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
+def is_watched() -> bool:
+    """Whether anything traces or transforms PyTorch's calls, and would miss one that went round it."""
+    return (
+        torch.compiler.is_compiling()
+        or in_forward_mode()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+    )
+
+
 def define_op(
     qualified: str,
     schema: str,

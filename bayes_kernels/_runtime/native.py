@@ -1,5 +1,6 @@
 """What a call into a compiled library needs: tensors, an instruction set and a thread count."""
 
+import functools
 import os
 from types import ModuleType
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 # In the order of Dtype in csrc/common/tensor.h.
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.bool, torch.int64)
+_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _IMPORTING_PROCESS = os.getpid()
 
 
@@ -16,7 +18,7 @@ def view(tensor: Tensor | None) -> tuple[int, int, tuple[int, ...]] | None:
     """A tensor as csrc/common/binding.h reads it. The caller keeps the tensor alive."""
     if tensor is None:
         return None
-    return tensor.data_ptr(), _DTYPES.index(tensor.dtype), tensor.stride()
+    return tensor.data_ptr(), _CODES[tensor.dtype], tensor.stride()
 
 
 def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
@@ -26,12 +28,12 @@ def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
 
 def in_fp32(x: Tensor | None) -> Tensor | None:
     """A mask stays as it is."""
-    return x.float() if x is not None and x.is_floating_point() else x
+    return x if x is None or x.dtype is torch.float32 or not x.is_floating_point() else x.float()
 
 
 def addresses(*tensors: Tensor | None) -> tuple[int, ...]:
     """Contiguous tensors as csrc/common/module.h reads them."""
-    return tuple(0 if x is None else x.data_ptr() for x in tensors)
+    return tuple([0 if x is None else x.data_ptr() for x in tensors])
 
 
 def call(module: ModuleType, entry: str, *arguments: Any) -> Any:
@@ -41,11 +43,16 @@ def call(module: ModuleType, entry: str, *arguments: Any) -> Any:
 
 def isa(module: ModuleType) -> str:
     """The instruction set named by BAYES_KERNELS_ISA, or else this CPU's fastest."""
-    supported: list[str] = module.isas()
+    supported = _isas(module)
     chosen = os.environ.get("BAYES_KERNELS_ISA") or supported[0]
     if chosen not in supported:
         raise ValueError(f"BAYES_KERNELS_ISA is {chosen!r}; this CPU runs {', '.join(supported)}")
     return chosen
+
+
+@functools.cache
+def _isas(module: ModuleType) -> list[str]:
+    return module.isas()
 
 
 def threads() -> int:

@@ -20,6 +20,11 @@ bool passes(int) {
     kernels.forward(p, {r[0].data(), r[1].data(), r[2].data(), r[3].data()}, 2);
     kernels.backward(p, {r[0].data(), r[1].data(), r[2].data(), r[3].data()},
                      {r[4].data(), r[5].data(), r[6].data()}, 2);
+    bk::Problem pooled = p;  // The features stand in for the sums by token.
+    pooled.n = m, pooled.parts = c, pooled.by_token = features.data(), pooled.mask = nullptr;
+    for (const int64_t length : {batch * 2 * d, batch * c, batch, batch * m})
+      r.push_back(c ? unwritten(length) : Floats{});
+    if (c) kernels.forward(pooled, {r[7].data(), r[8].data(), r[9].data(), r[10].data()}, 2);
     return r;
   });
 }

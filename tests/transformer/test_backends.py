@@ -45,8 +45,9 @@ def test_a_gpu_gives_the_results_of_the_cpu(learned, n):
     ids=["inference", "uncertainty", "training"],
 )
 def test_a_padded_batch_stays_within_its_budget_of_calls(
-    learned, drop_in, training, scored, budget
+    monkeypatch, learned, drop_in, training, scored, budget
 ):
+    monkeypatch.setenv("BAYES_KERNELS_BACKEND", "cpu")  # or inference would be one call
     x, real = torch.randn(4, 40, 32, requires_grad=training), lengths_mask(40, 40, 9, 20, 1)
     if drop_in:  # with the float mask that nn.TransformerEncoder hands down
         layer = BayesianEncoderLayer(32, 4, 64, batch_first=True, use_learned_permutations=learned)

@@ -138,9 +138,7 @@ def attention_moments(
         mean, variance = (x.transpose(1, 2).flatten(2) for x in ATTENTION(p, backend))
         return mean, PassMoments(mean, variance)
     out, sums = ATTENTION.launch(p._replace(reduce="pooled"), chosen)
-    means, variances, by_token = split_sums(p, sums)
-    moments = PassMoments(means.flatten(2), variances.flatten(2), by_token)
-    return out.transpose(1, 2).flatten(2), moments
+    return out.transpose(1, 2).flatten(2), PassMoments(*split_sums(p, sums))
 
 
 @torch.no_grad()

@@ -9,7 +9,6 @@ A fused backend's module defines, besides what `backends` asks for:
 Neither is called on empty inputs. Both write zeros outside `query_mask`, and read nothing there.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._ops.attention import BACKENDS, checks, reference
-from bayes_kernels._ops.attention.problem import MAX_FUSED_HEAD_SIZE, Gradients, Problem, sum_shapes
+from bayes_kernels._ops.attention.problem import MAX_FUSED_HEAD_SIZE, Gradients, Problem, sums_size
 from bayes_kernels._runtime.op import NOTHING, Layout, Op, Optionals, Tensors
 
 
@@ -49,7 +48,7 @@ class Attention(Op[Problem]):
         passes = p.positions.shape[:1] if p.reduce == "none" else ()
         var = _like_heads(p.query, torch.float32) if p.reduce == "mean_var" else NOTHING
         if p.reduce == "pooled":
-            var = Layout((sum(map(math.prod, sum_shapes(p))),), torch.float32)
+            var = Layout((sums_size(p),), torch.float32)
         return _like_heads(p.query, p.query.dtype, *passes), var
 
     def saved(self, kernels: Any, p: Problem, for_backward: bool) -> Layout:

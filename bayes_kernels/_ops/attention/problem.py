@@ -1,6 +1,5 @@
 """The arguments of one call, and its gradients."""
 
-import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -40,18 +39,22 @@ class Gradients(NamedTuple):
     relaxed: Tensor
 
 
-def sum_shapes(p: Problem) -> list[tuple[int, ...]]:
+def sums_size(p: Problem) -> int:
     batch, heads, n, d = p.query.shape
-    by_tile = batch, (n + POOLED_TOKENS - 1) // POOLED_TOKENS, heads, d
-    return [by_tile, by_tile, (batch, n, heads)]
+    return batch * heads * (2 * _runs(n) * d + n)
 
 
-def split_sums(p: Problem, flat: Tensor) -> list[Tensor]:
+def split_sums(p: Problem, flat: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """What "pooled" gives in place of the variance. It has no gradient.
 
-    These are the mean's and the variance's sums over each run of tokens, and then the variance's
-    over each head's channels. Where the runs are cut is up to the backend.
+    These are the mean's and the variance's sums over each run of tokens, (B, runs, H * d), and then
+    the variance's over each head's channels, (B, n, H). Where runs are cut is up to the backend.
     """
-    shapes = sum_shapes(p)
-    parts = flat.split([math.prod(list(shape)) for shape in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+    batch, heads, n, d = p.query.shape
+    by_run, size = (batch, _runs(n), heads * d), batch * _runs(n) * heads * d
+    means, variances, by_token = flat.split_with_sizes([size, size, batch * n * heads])
+    return means.view(by_run), variances.view(by_run), by_token.view(batch, n, heads)
+
+
+def _runs(n: int) -> int:
+    return (n + POOLED_TOKENS - 1) // POOLED_TOKENS

@@ -1,5 +1,7 @@
 """The fused SIMD kernels in csrc/scores/cpu/."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -16,11 +18,20 @@ def why_missing() -> str | None:
 
 
 def distance_scores(p: Batch, total: Tensor, distance: Tensor, token_total: Tensor) -> None:
-    _call("distance_scores", p, total, distance, token_total)
+    _call("distance_scores", p, *native.addresses(total, distance, token_total))
+
+
+def estimates(p: Batch, eps: float, given: Sequence[Tensor], *results: Tensor) -> None:
+    """`given` has the fp32 arrays of `Heads` in api.h. Nothing is checked."""
+    arrays = native.contiguous(*given)
+    width, features = given[4].shape
+    _call(
+        "estimates", p, features, width, eps, native.addresses(*arrays), *native.addresses(*results)
+    )
 
 
 def batch_moments(p: Batch, out: Tensor) -> None:
-    _call("batch_moments", p, out)
+    _call("batch_moments", p, out.data_ptr())
 
 
 def merged_moments(p: Merge, out: Tensor) -> None:
@@ -28,7 +39,7 @@ def merged_moments(p: Merge, out: Tensor) -> None:
     native.call(build.load(LIBRARY), "merged_moments", p.d, *native.addresses(*arrays, out))
 
 
-def _call(entry: str, p: Batch, *results: Tensor) -> None:
+def _call(entry: str, p: Batch, *arguments: object) -> None:
     arrays = native.contiguous(*map(native.in_fp32, p))
     problem = (*p.tokens.shape, *native.addresses(*arrays))
-    native.call(build.load(LIBRARY), entry, problem, *native.addresses(*results))
+    native.call(build.load(LIBRARY), entry, problem, *arguments)

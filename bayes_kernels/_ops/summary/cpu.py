@@ -31,5 +31,11 @@ def backward(p: Problem, upstream: Optionals, grads: Tensors) -> None:
 def _call(entry: str, p: Problem, *tensors: Tensor | None) -> None:
     parts = 0 if p.by_token is None else p.by_token.shape[2]
     arrays = native.contiguous(*map(native.in_fp32, p))
-    problem = (*p.variance.shape, *p.features.shape[1:], p.tokens(), parts, *native.addresses(*arrays))
+    problem = (
+        *p.variance.shape,
+        *p.features.shape[1:],
+        p.tokens(),
+        parts,
+        *native.addresses(*arrays),
+    )
     native.call(build.load(LIBRARY), entry, problem, *native.addresses(*tensors))

@@ -34,12 +34,27 @@ struct Problem {
   const float* estimates[2] = {};  // (batch) and (batch, n); optional
 };
 
+// A layer's two heads, in `eval()`. Every array is contiguous, and every size at least 1.
+struct Heads {
+  int64_t features = 0, width = 0;
+  const float *moments = nullptr, *peaks = nullptr;  // (batch, 2d) and (batch, features)
+  const float *of_moments = nullptr, *bias = nullptr;          // (width, 2d) and (width)
+  const float* of_peaks = nullptr;                             // (width, features)
+  const float *norm_weight = nullptr, *norm_bias = nullptr;    // (width)
+  const float *head_weight = nullptr, *head_bias = nullptr;    // (width) and (1)
+  const float* log_temperature = nullptr;                      // (1)
+  const float *token_weight = nullptr, *token_bias = nullptr;  // (d) and (1)
+  float eps = 0;
+};
+
 struct Kernels {
   void (*distance_scores)(const Problem&, float* total, float* distance, float* token_total,
                           int threads);
   void (*batch_moments)(const Problem&, float* out, int threads);
   void (*merged_moments)(int64_t d, const float* state, const float* batch, float* out,
                          int threads);
+  // Of the loss, (batch) and (batch, n). The problem's state and estimates are not read.
+  void (*estimates)(const Problem&, const Heads&, float* of_samples, float* of_tokens, int threads);
 };
 
 }  // namespace bk

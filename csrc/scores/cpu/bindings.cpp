@@ -26,6 +26,24 @@ PyObject* distance_scores(PyObject*, PyObject* args) {
              [&](const Kernels& k) { k.distance_scores(p, total, distance, token_total, threads); });
 }
 
+PyObject* estimates(PyObject*, PyObject* args) {
+  Problem p;
+  Heads h;
+  long long features, width;
+  float *of_samples, *of_tokens;
+  const char* isa;
+  int threads;
+  if (!PyArg_ParseTuple(args, "O&LLf(O&O&O&O&O&O&O&O&O&O&O&O&)O&O&si", problem, &p, &features,
+                        &width, &h.eps, in, &h.moments, in, &h.peaks, in, &h.of_moments, in,
+                        &h.bias, in, &h.of_peaks, in, &h.norm_weight, in, &h.norm_bias, in,
+                        &h.head_weight, in, &h.head_bias, in, &h.log_temperature, in,
+                        &h.token_weight, in, &h.token_bias, out, &of_samples, out, &of_tokens, &isa,
+                        &threads))
+    return nullptr;
+  h.features = features, h.width = width;
+  return run(isa, [&](const Kernels& k) { k.estimates(p, h, of_samples, of_tokens, threads); });
+}
+
 PyObject* batch_moments(PyObject*, PyObject* args) {
   Problem p;
   float* moments;
@@ -50,4 +68,5 @@ PyObject* merged_moments(PyObject*, PyObject* args) {
 }  // namespace
 }  // namespace bk
 
-BK_DEFINE_MODULE(BK_METHOD(distance_scores), BK_METHOD(batch_moments), BK_METHOD(merged_moments))
+BK_DEFINE_MODULE(BK_METHOD(distance_scores), BK_METHOD(batch_moments), BK_METHOD(merged_moments),
+                 BK_METHOD(estimates))

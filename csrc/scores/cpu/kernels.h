@@ -6,6 +6,6 @@
 
 namespace bk::BK_ISA {
 
-const Kernels kernels{distance_scores, batch_moments, merged_moments};
+const Kernels kernels{distance_scores, batch_moments, merged_moments, estimates};
 
 }  // namespace bk::BK_ISA

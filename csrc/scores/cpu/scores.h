@@ -1,13 +1,12 @@
 // From distances and estimates to scores.
 #pragma once
 
-#include "distances.h"
+#include "estimates.h"
 
 namespace bk::BK_ISA {
 
 inline float score(float deviations) {
-  const float x = (deviations - kThreshold) / kSoftness;
-  return (x > 20 ? x : std::log1p(std::exp(x))) / std::log(2.f);
+  return softplus((deviations - kThreshold) / kSoftness) / std::log(2.f);
 }
 
 class Deviations {

@@ -49,6 +49,8 @@ inline void column_peaks(const float* rows, int64_t m, int64_t c, float* to) {
 }
 
 inline void forward(const Problem& p, const Results<float>& r, int threads) {
+  constexpr int64_t kFewestShared = 1 << 16;  // numbers; fewer do not repay waking the threads
+  if (p.batch * (p.m * p.c + 2 * p.rows * p.d) < kFewestShared) threads = 1;
   parallel_for(3 * p.batch, threads, [&](int64_t task, int) {
     const int64_t b = task / 3, start = b * p.rows * p.d;
     float *mean = r.moments + b * 2 * p.d, *deviation = mean + p.d;

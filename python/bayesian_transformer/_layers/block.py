@@ -10,6 +10,7 @@ from bayes_kernels._private import (
     Batch,
     PassMoments,
     distance_scores,
+    encoder,
     in_pieces,
     observe,
     pass_summary,
@@ -17,6 +18,7 @@ from bayes_kernels._private import (
 )
 from bayesian_transformer._common import distributed
 from bayesian_transformer._common.versioned import VersionedModule
+from bayesian_transformer._layers import shortcut
 from bayesian_transformer._layers.attention import SelfAttention
 from bayesian_transformer._layers.config import Architecture, BayesianLayerConfig, Wanted
 from bayesian_transformer._layers.masks import Masks
@@ -26,6 +28,18 @@ from bayesian_transformer._layers.statistics import StatisticsEncoderV2
 from bayesian_transformer._layers.uncertainty import RunningMoments, TokenHead
 
 _BY_PASS = {"hidden_states": "passes", "features": "pass_features"}
+
+
+def _named(x: encoder.Scored) -> dict[str, Any]:
+    return {
+        "spread": x.spread,
+        "token_spread": x.token_spread,
+        "token_uncertainty": x.token_total,
+        "epistemic_uncertainty": x.distance,
+        "aleatoric_uncertainty": x.estimate,
+        "uncertainty": {"total": x.total, "epistemic": x.distance, "aleatoric": x.estimate},
+        "token_aleatoric": x.token_estimate,
+    }
 
 
 class BayesianBlock(VersionedModule):
@@ -112,6 +126,9 @@ class BayesianBlock(VersionedModule):
         real = masks.real
         if self.training:
             x = distributed.tie(x, self.statistics, self.token_head)
+        elif self._narrows and not any(wanted[1:]):
+            if found := shortcut.infer(self, x, masks, wanted.uncertainty):
+                return {"hidden_states": found[0]} | (_named(found[1]) if found[1] else {})
         if self.norm_first and is_stock(self.self_attn, SelfAttention):
             attended = self.self_attn(x, masks, wanted, self.norm1)
         else:  # Whatever watches the attention sees its own input.
@@ -195,10 +212,8 @@ class BayesianBlock(VersionedModule):
         aleatoric = self.statistics._encode(out.pop("moments"), out.pop("peaks"))["uncertainty"]
         by_token = self.token_head(batch.tokens, batch.mask)
         batch = batch._replace(estimate=aleatoric, token_estimate=by_token)
-        total, epistemic, out["token_uncertainty"] = distance_scores(batch)
-        out["epistemic_uncertainty"], out["aleatoric_uncertainty"] = epistemic, aleatoric
-        out["uncertainty"] = {"total": total, "epistemic": epistemic, "aleatoric": aleatoric}
-        out["token_aleatoric"] = by_token
+        spreads = out["spread"], out["token_spread"]
+        out |= _named(encoder.Scored(*spreads, aleatoric, by_token, *distance_scores(batch)))
         if not self.training:
             return batch
         # Only a loss on a head moves these two from 0, and until then its estimates do not count.

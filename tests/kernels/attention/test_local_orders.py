@@ -76,5 +76,7 @@ def test_pooled_moments(target, options, spread):
 
     means, deviations = summary.moments.chunk(2, 1)
     found = out, means, deviations.square(), summary.token_spread
-    for index, three in enumerate(zip(found, expected(torch.float64), expected(case.dtype), strict=True)):
+    for index, three in enumerate(
+        zip(found, expected(torch.float64), expected(case.dtype), strict=True)
+    ):
         assert_close_to_oracle(three[0].cpu(), *three[1:], str(index))

@@ -42,7 +42,8 @@ def forward(p: Problem, out: Tensor, var: Tensor | None, saved: Tensor) -> None:
     _prepare(p, tables, inputs, s)
     moments: list[Tensor | None] = [var if p.reduce == "mean_var" else None, None, None, None]
     if var is not None and p.reduce == "pooled":
-        *by_tile, by_token = split_sums(p, var)
+        *by_run, by_token = split_sums(p, var)
+        by_tile = [x.unflatten(2, (p.query.shape[1], -1)) for x in by_run]
         moments[1:] = *(x.transpose(1, 2) for x in by_tile), by_token.mT.unsqueeze(2)
     results = Results(_of_heads(out), *(_optional(x, p) for x in moments))
     _by_tile(attention_forward, p, inputs, s, results, _far(p, tables), p.reduce, saves)
