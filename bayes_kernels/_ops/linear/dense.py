@@ -21,9 +21,6 @@ class DenseOp(Op[P]):
     def obstacle(self, p: P) -> str | None:
         return None if all(map(_is_ordinary, p[1:3])) else "a tensor subclass"
 
-    def suits_kernels(self, p: P) -> bool:
-        return not (p[0].is_cpu and is_narrow(p[0]))
-
     def backward(
         self, kernels: Any, p: P, saved: Tensor, upstream: Optionals, grads: Tensors
     ) -> None:
@@ -36,21 +33,17 @@ class DenseOp(Op[P]):
             p = self.checked(p, narrow and mixed)
         if chosen in backends.IN_PYTORCH:
             return self.in_pytorch(p, chosen, backend)
-        if chosen != "cpu":
-            dtype = torch.get_autocast_dtype(p[0].device.type) if narrow and mixed else None
-            return self.launch(p if dtype is None else self.autocast(p, dtype), chosen)
-        if not narrow:
-            return (self.on_cpu(p),)
-        # 16 bits are faster in PyTorch, so the CPU's kernel takes them only by name, in fp32.
-        out = self.on_cpu(self.problem(*map(_widened, p)))
-        return (out if mixed else out.to(p[0].dtype),)
+        return self.launch_narrow(p, chosen, mixed) if narrow else self.launch(p, chosen)
 
-    def autocast(self, p: P, dtype: torch.dtype) -> P:
+    def launch_narrow(self, p: P, backend: str, mixed: bool) -> Tensors:
+        """For a product in 16 bits, which is `mixed` under autocast."""
+        if mixed:
+            p = self.autocast(p, torch.get_autocast_dtype(p[0].device.type), backend)
+        return self.launch(p, backend)
+
+    def autocast(self, p: P, dtype: torch.dtype, backend: str) -> P:
         """The problem whose product is in this dtype."""
         return self.problem(*(None if x is None else x.to(dtype) for x in p[:3]), *p[3:])
-
-    def on_cpu(self, p: P) -> Tensor:
-        return self.launch(p, "cpu")[0]
 
 
 def _is_autocast(x: Tensor) -> bool:
@@ -59,10 +52,6 @@ def _is_autocast(x: Tensor) -> bool:
 
 def is_narrow(x: Tensor) -> bool:
     return x.dtype in _HALVES or (x.dtype == torch.float32 and _is_autocast(x))
-
-
-def _widened(x: Any) -> Any:
-    return x.float() if isinstance(x, Tensor) and x.is_floating_point() else x
 
 
 def _is_ordinary(x: Tensor | None) -> bool:

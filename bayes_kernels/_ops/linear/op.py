@@ -16,16 +16,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from bayes_kernels._ops.linear import BACKENDS, checks, pytorch, reference
 from bayes_kernels._ops.linear.dense import DenseOp
 from bayes_kernels._ops.linear.problem import Problem
-from bayes_kernels._ops.linear.tokens import zero_padding
 from bayes_kernels._runtime.op import NOTHING, Layout, Tensors
-
-# A larger weight leaves the CPU's cache, and PyTorch's own products are then as fast or faster.
-LARGEST_FUSED_WEIGHT = 2**18
 
 
 class Linear(DenseOp[Problem]):
@@ -43,37 +38,20 @@ class Linear(DenseOp[Problem]):
         return checks.checked(p, mixed)
 
     def suits_kernels(self, p: Problem) -> bool:
-        # An exported program chooses as it runs. A branch makes a traced size a plain bool.
-        if (
-            p.input.is_cpu
-            and not torch.compiler.is_exporting()
-            and p.weight.numel() > LARGEST_FUSED_WEIGHT
-        ):
-            return False
-        return super().suits_kernels(p)
+        """Under autocast a float64 residual makes the result float64, which the CPU's lack."""
+        return not (p.input.is_cpu and p.residual is not None and p.residual.dtype == torch.float64)
 
     def in_pytorch(self, p: Problem, chosen: str, named: str | None) -> Tensors:
         return (reference.run(p) if chosen == "reference" else pytorch.run(p),)
 
-    def autocast(self, p: Problem, dtype: torch.dtype) -> Problem:
-        """As in PyTorch, a sum or a norm is as wide as the widest of its tensors."""
+    def autocast(self, p: Problem, dtype: torch.dtype, backend: str) -> Problem:
+        """As in PyTorch, a sum is as wide as the widest of its tensors. On a GPU, so is a norm."""
         out = dtype
-        for x in (p.residual, p.norm_weight):
+        for x in (p.residual, None if backend == "cpu" else p.norm_weight):
             out = out if x is None else torch.promote_types(out, x.dtype)
         bias = None if p.bias is None else p.bias.to(dtype)
         residual = None if p.residual is None else p.residual.to(out)
         return p._replace(weight=p.weight.to(dtype), bias=bias, residual=residual, dtype=out)
-
-    def on_cpu(self, p: Problem) -> Tensor:
-        """Its kernel has no input norm and no GELU, so PyTorch runs those around it."""
-        if p.input_norm_weight is not None or p.input_norm_bias is not None:
-            x = reference.normalised(self.checked(p), zero_padding(p.input, p.mask))
-            p = p._replace(input=x, input_norm_weight=None, input_norm_bias=None)
-        if not p.gelu:
-            return super().on_cpu(p)
-        key = self.checked(p).dropout_key if p.input_dropout_p else None
-        out = super().on_cpu(p._replace(gelu=False, dropout_p=0.0, dropout_key=key))
-        return reference.dropout(functional.gelu(out), p.dropout_p, p.dropout_key, stream=1)
 
     def results(self, p: Problem) -> Sequence[Layout]:
         return [Layout((*p.input.shape[:-1], p.weight.shape[0]), p.dtype or p.input.dtype)]

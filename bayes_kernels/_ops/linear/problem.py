@@ -1,4 +1,4 @@
-"""The arguments of one call."""
+"""The arguments of one call, and their gradients."""
 
 from typing import NamedTuple
 
@@ -27,3 +27,16 @@ class Problem(NamedTuple):
     # Of the result and the residual, for a kernel under autocast. The weight and the bias then have
     # the product's dtype, and the other tensors any.
     dtype: torch.dtype | None
+
+
+class Gradients(NamedTuple):
+    """Those that are not wanted are None."""
+
+    input: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    residual: Tensor | None
+    norm_weight: Tensor | None
+    norm_bias: Tensor | None
+    input_norm_weight: Tensor | None
+    input_norm_bias: Tensor | None

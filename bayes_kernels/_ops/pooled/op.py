@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from bayes_kernels._ops.linear.checks import check_linear
-from bayes_kernels._ops.linear.dense import DenseOp
+from bayes_kernels._ops.linear.dense import DenseOp, is_narrow
 from bayes_kernels._ops.pooled import BACKENDS, reference
 from bayes_kernels._ops.pooled.problem import Problem
-from bayes_kernels._runtime import limits
+from bayes_kernels._runtime import limits, native
 from bayes_kernels._runtime.checks import bad_shape
 from bayes_kernels._runtime.op import Layout, Tensors
 
@@ -34,6 +34,16 @@ class Pooled(DenseOp[Problem]):
             raise bad_shape("input", p.input, "(B, n, in) with n <= 2**30")
         check_linear(p, mixed)
         return p
+
+    def suits_kernels(self, p: Problem) -> bool:
+        return not (p.input.is_cpu and is_narrow(p.input))
+
+    def launch_narrow(self, p: Problem, backend: str, mixed: bool) -> Tensors:
+        if backend != "cpu":
+            return super().launch_narrow(p, backend, mixed)
+        # 16 bits are faster in PyTorch, so the CPU's kernel takes them only by name, in fp32.
+        (out,) = self.launch(self.problem(*map(native.in_fp32, p)), backend)
+        return (out if mixed else out.to(p.input.dtype),)
 
     def in_pytorch(self, p: Problem, chosen: str, named: str | None) -> Tensors:
         return (reference.run(p),)

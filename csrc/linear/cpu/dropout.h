@@ -37,12 +37,4 @@ inline void drop_product(const Problem& p, int64_t row, float* x) {
   drop(p.dropout, p.dropout_key, 1, row, p.out, x);
 }
 
-// A row of the input after its dropout: where it lies if there is none, and else in `room`.
-inline const float* dropped_input(const Problem& p, int64_t row, float* room) {
-  if (!p.input_dropout) return p.input + row * p.in;
-  std::copy_n(p.input + row * p.in, p.in, room);
-  drop_input(p, row, room);
-  return room;
-}
-
 }  // namespace bk::BK_ISA

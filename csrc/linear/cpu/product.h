@@ -30,18 +30,18 @@ class Packed {
   template <class Row>
   void set_rows(int64_t count, const Row& row) {
     depth = count;
-    for (int64_t t = 0; t < depth; ++t) {
-      const int64_t start = t / kDepth * kDepth, terms = std::min(kDepth, depth - start);
-      const float* from = row(t);
-      for (int64_t column = 0; column < columns; column += kStrip) {
-        float* to = strip(start, terms, column) + (t - start) * kStrip;
-        if (column + kStrip <= columns) {
-          BK_UNROLL for (int c = 0; c < kStrip; c += kLanes) store(to + c, load(from + column + c));
-        } else {
-          std::fill(std::copy(from + column, from + columns, to), to + kStrip, 0.f);
-        }
-      }
-    }
+    for (int64_t t = 0; t < depth; ++t) set_row(t, row(t));
+  }
+
+  // Once `depth` is set, threads may each set rows of their own.
+  BK_INLINE void set_row(int64_t t, const float* from) const {
+    const int64_t start = t / kDepth * kDepth, terms = std::min(kDepth, depth - start);
+    const int64_t end = columns;
+    float* to = strip(start, terms, 0) + (t - start) * kStrip;
+    int64_t column = 0;
+    for (; column + kStrip <= end; column += kStrip, to += terms * kStrip)
+      BK_UNROLL for (int c = 0; c < kStrip; c += kLanes) store(to + c, load(from + column + c));
+    if (column < end) std::fill(std::copy(from + column, from + end, to), to + kStrip, 0.f);
   }
 
   // From the contiguous transpose, (columns, count).
@@ -74,22 +74,24 @@ class Packed {
 };
 
 // In a function of its own, the hot loop has all the registers to itself.
+// It takes the first `Vectors` of the strip.
+template <int Vectors = kTileVectors>
 __attribute__((noinline)) inline void multiply_tile(const float* const* left, int64_t at,
                                                     int64_t step, const float* right, int64_t terms,
                                                     float* to, int64_t stride, bool add) {
-  Vec sum[kTileRows][kTileVectors] = {};
+  Vec sum[kTileRows][Vectors] = {};
   const float* row[kTileRows];
   BK_UNROLL for (int r = 0; r < kTileRows; ++r) row[r] = left[r];
   _Pragma("GCC unroll 4") for (int64_t t = 0; t < terms; ++t, at += step, right += kStrip) {
-    Vec factor[kTileVectors];
-    BK_UNROLL for (int v = 0; v < kTileVectors; ++v) factor[v] = load(right + v * kLanes);
+    Vec factor[Vectors];
+    BK_UNROLL for (int v = 0; v < Vectors; ++v) factor[v] = load(right + v * kLanes);
     BK_UNROLL for (int r = 0; r < kTileRows; ++r) {
       const Vec x = splat(row[r][at]);
-      BK_UNROLL for (int v = 0; v < kTileVectors; ++v) sum[r][v] += x * factor[v];
+      BK_UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] += x * factor[v];
     }
   }
   BK_UNROLL for (int r = 0; r < kTileRows; ++r, to += stride)
-    BK_UNROLL for (int v = 0; v < kTileVectors; ++v)
+    BK_UNROLL for (int v = 0; v < Vectors; ++v)
       store(to + v * kLanes, add ? load(to + v * kLanes) + sum[r][v] : sum[r][v]);
 }
 
@@ -120,9 +122,9 @@ class Lookahead {
   struct Span {
     const float *begin, *end;
   };
-  static constexpr int kMostSpans = 16;
+  static constexpr unsigned kMostSpans = 16;
   Span spans_[kMostSpans];
-  int size_ = 0, next_ = 0;
+  unsigned size_ = 0, next_ = 0;
 };
 
 // to[r][c] = Σ_t row(r)[t * step] right[t][c] for r < rows <= kBlockRows, plus itself if `add`.

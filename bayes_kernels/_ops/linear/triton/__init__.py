@@ -5,7 +5,7 @@ Triton is imported on the first call.
 
 from torch import Tensor
 
-from bayes_kernels._ops.linear.problem import Problem
+from bayes_kernels._ops.linear.problem import Gradients, Problem
 from bayes_kernels._runtime.triton import DEVICE, DTYPES, on_device_of, why_missing
 
 __all__ = ["DEVICE", "DTYPES", "backward", "forward", "why_missing"]
@@ -24,7 +24,7 @@ def backward(p: Problem, saved: Tensor, grad_out: Tensor, grads: list[Tensor | N
 
     if grad_out.numel():
         with on_device_of(grad_out):
-            launch.backward(p, saved, grad_out, launch.Gradients(*grads))
+            launch.backward(p, saved, grad_out, Gradients(*grads))
     else:
         for grad in grads:
             if grad is not None:

@@ -1,12 +1,12 @@
 """Puts the kernels around PyTorch's products. Nothing here reads a tensor's values."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bayes_kernels._ops.linear.problem import Problem
+from bayes_kernels._ops.linear.problem import Gradients, Problem
 from bayes_kernels._ops.linear.triton import rows
 from bayes_kernels._ops.linear.triton.rows import AFTER, BEFORE, Config, Steps
 from bayes_kernels._runtime import native, tuning
@@ -19,19 +19,6 @@ _PLAIN_TILE = 256  # without a norm
 # The backward kernel's programs each take many tiles, and leave a row of partial sums.
 SUMMING_PROGRAMS = 512
 Sums = list[tuple[Tensor, Tensor]]
-
-
-class Gradients(NamedTuple):
-    """Those that are not wanted are None."""
-
-    input: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-    residual: Tensor | None
-    norm_weight: Tensor | None
-    norm_bias: Tensor | None
-    input_norm_weight: Tensor | None
-    input_norm_bias: Tensor | None
 
 
 class Side:
