@@ -19,7 +19,7 @@ def in_backward() -> bool:
 
 
 def is_watched() -> bool:
-    """Whether anything traces or transforms PyTorch's calls, and would miss one that went round it."""
+    """Whether anything traces or transforms PyTorch's calls, and would miss a direct one."""
     return (
         torch.compiler.is_compiling()
         or in_forward_mode()

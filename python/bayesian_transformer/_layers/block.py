@@ -126,9 +126,8 @@ class BayesianBlock(VersionedModule):
         real = masks.real
         if self.training:
             x = distributed.tie(x, self.statistics, self.token_head)
-        elif self._narrows and not any(wanted[1:]):
-            if found := shortcut.infer(self, x, masks, wanted.uncertainty):
-                return {"hidden_states": found[0]} | (_named(found[1]) if found[1] else {})
+        elif self._narrows and (found := shortcut.infer(self, x, masks, wanted)):
+            return {"hidden_states": found[0]} | (_named(found[1]) if found[1] else {})
         if self.norm_first and is_stock(self.self_attn, SelfAttention):
             attended = self.self_attn(x, masks, wanted, self.norm1)
         else:  # Whatever watches the attention sees its own input.

@@ -11,6 +11,7 @@ from torch.nn.modules import module as every_module
 from bayes_kernels._private import encoder, encoder_inference, is_plain_inference
 from bayesian_transformer._layers.attention import SelfAttention
 from bayesian_transformer._layers.averaging import BIAS_UNIT, LOGIT_UNIT, PermutationAveraging
+from bayesian_transformer._layers.config import Wanted
 from bayesian_transformer._layers.masks import Masks
 from bayesian_transformer._layers.statistics import StatisticsEncoderV2
 from bayesian_transformer._layers.uncertainty import TokenHead
@@ -21,15 +22,17 @@ class _ChangedError(Exception):
 
 
 def infer(
-    block: Any, x: Tensor, masks: Masks, scored: bool
+    block: Any, x: Tensor, masks: Masks, wanted: Wanted
 ) -> tuple[Tensor, encoder.Scored | None] | None:
     """For a block in `eval()`. None if it must take its ordinary steps."""
-    if not is_plain_inference(x) or masks.branched:
+    if wanted.passes or wanted.features or wanted.weights or masks.branched:
+        return None
+    if not is_plain_inference(x):
         return None
     if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
         return None
     try:
-        layer, scoring = _layer(block), _scoring(block) if scored else None
+        layer, scoring = _layer(block), _scoring(block) if wanted.uncertainty else None
     except (_ChangedError, KeyError):  # A weight that is computed is not among the parameters.
         return None
     given = encoder.Tokens(x, masks.attention, masks.real, masks.causal)
@@ -85,12 +88,13 @@ def _scoring(block: Any) -> encoder.Scoring:
     steps = _stock(statistics, "encoder", nn.Sequential)
     norm = _stock(steps, "0", nn.LayerNorm)
     _stock(steps, "2", nn.Dropout)
-    if _stock(steps, "1", nn.GELU).approximate != "none":
+    from_peaks = _affine(_stock(statistics, "from_peaks", nn.Linear))
+    if _stock(steps, "1", nn.GELU).approximate != "none" or from_peaks.bias is not None:
         raise _ChangedError
     return encoder.Scoring(
         block._modules["moments"]._buffers["state"],
         _affine(_stock(statistics, "from_moments", nn.Linear)),
-        _stock(statistics, "from_peaks", nn.Linear)._parameters["weight"],
+        from_peaks.weight,
         _affine(norm),
         norm.eps,
         _affine(_stock(statistics, "head", nn.Linear)),
