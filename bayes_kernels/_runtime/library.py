@@ -1,6 +1,5 @@
 """Registers an op with torch.library, so that it works under autograd, torch.func and compile."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -72,8 +71,6 @@ def define_op(
         with torch._C._AutoDispatchBelowAutograd():
             return op(*args)
 
-    # Function.apply looks the signature up on every call, which is slow unless it is stored.
-    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
     # torch.func.grad rejects the formula that register_autograd installs, but takes this one.
     members = {
         "forward": staticmethod(forward),
@@ -83,12 +80,22 @@ def define_op(
     }
     function: Any = type(name, (torch.autograd.Function,), members)
 
+    def record(ctx: Any, *args: Any) -> Any:
+        setup_context(ctx, args, output := forward(*args))
+        return output
+
+    # Without `setup_context`, Function.apply does not bind a signature on every call.
+    members = {"forward": staticmethod(record), "backward": staticmethod(backward)}
+    eager: Any = type(name, (torch.autograd.Function,), members)
+
     def call(*args: Any) -> Any:
         if name.endswith("_backward") and in_forward_mode():  # the op would drop the tangents
             refuse(None)
         if torch.compiler.is_compiling():
             return op(*args)
-        return function.apply(*args) if torch.is_grad_enabled() else forward(*args)
+        if not torch.is_grad_enabled():
+            return forward(*args)
+        return (function if torch._C._are_functorch_transforms_active() else eager).apply(*args)
 
     return call
 
