@@ -95,7 +95,10 @@ def define_op(
             return op(*args)
         if not torch.is_grad_enabled():
             return forward(*args)
-        return (function if torch._C._are_functorch_transforms_active() else eager).apply(*args)
+        if torch._C._are_functorch_transforms_active():
+            return function.apply(*args)
+        recorded = in_forward_mode() or torch._C._any_requires_grad(*args)
+        return eager.apply(*args) if recorded else forward(*args)
 
     return call
 

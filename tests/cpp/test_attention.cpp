@@ -42,12 +42,13 @@ std::vector<uint16_t> truncate(Floats& values) {
 struct Example {
   bool is_long;  // enough for the backward pass to share a head among threads
   int64_t n = is_long ? 520 : pick(1, 70), d = is_long ? 1 : pick(1, 70);
-  int64_t k = is_long ? 1 : pick(1, 4), radius = pick(0, 9);
+  int64_t k = is_long ? 1 : pick(1, 7), radius = pick(0, 9);
   int64_t size = kBatch * kHeads * n * d, band = 2 * radius + 1;
   int64_t mask_rows = pick(0, 1) ? n : 1, block = pick(0, 1) * pick(1, 40);
   bool causal = is_long || pick(0, 1), masked = !is_long && pick(0, 2);
   bool dropout = !is_long && !pick(0, 3), bf16 = pick(0, 1), some_queries = !is_long && pick(0, 1);
-  Reduce reduce = static_cast<Reduce>(pick(0, 2));
+  bool local = pick(0, 1);
+  Reduce reduce = std::array{Reduce::mean, Reduce::mean_var, Reduce::none}[pick(0, 2)];
   int64_t outputs = (reduce == Reduce::none ? k : 1) * size;
   // query, key, value, bias
   std::array<Floats, 4> inputs{normal(size), normal(size), normal(size), normal(kHeads * band, 3)};
@@ -63,7 +64,8 @@ struct Example {
     for (uint8_t& is_query : query_mask) is_query = !some_queries || pick(0, 2);
     for (auto row = positions.begin(); row != positions.end(); row += n) {
       std::iota(row, row + n, 0);
-      std::shuffle(row, row + n, generator);
+      if (!local) std::shuffle(row, row + n, generator);
+      for (int64_t i = 1; local && i < n; ++i) std::swap(row[i], row[i - !pick(0, 3)]);
     }
     for (int64_t i = 0; i < n; ++i) ranks[i] = pick(0, 5) ? i : -1;
     for (uint8_t& attends : mask) attends = !masked || pick(0, 3);
@@ -146,6 +148,21 @@ bool close(const Floats& actual, const Doubles& wanted) {
                     [](double a, double b) { return std::abs(a - b) < 1e-4; });
 }
 
+// Pooling must keep the totals of the mean and of the variance.
+bool pools(Example& e, const bk::Kernels& kernels, const Floats& mean, const Floats& var) {
+  bk::Problem p = e.problem();
+  p.reduce = Reduce::pooled;
+  const int64_t by_run = kBatch * kHeads * bk::ceil_div(e.n, bk::kPooledTokens) * e.d;
+  Floats out(e.size), sums = unwritten(2 * by_run + kBatch * kHeads * e.n);
+  kernels.forward(p, {e.views(out, out).out, {}, sums.data()}, 2);
+  const auto has_total = [&](int64_t first, int64_t end, const Floats& x) {
+    const double total = std::accumulate(x.begin(), x.end(), 0.);
+    return std::abs(std::accumulate(sums.begin() + first, sums.begin() + end, -total)) < 1e-2;
+  };
+  return has_total(0, by_run, mean) && has_total(by_run, 2 * by_run, var) &&
+         has_total(2 * by_run, sums.size(), var);
+}
+
 // Dropout and the relaxed gradient run for the sanitizers; the Python tests check their values.
 bool passes(Example& e, int input) {
   const bk::Problem p = e.problem();
@@ -165,7 +182,8 @@ bool passes(Example& e, int input) {
     const bool finite = std::isfinite(std::accumulate(relaxed.begin(), relaxed.end(), slope));
     const bool right = close(out, wanted[0]) && close(var, wanted[1]) &&
                        std::abs(slope - wanted_slope) < 2e-3;
-    if (finite && (e.dropout || right)) continue;
+    const bool pooled = e.reduce != Reduce::mean_var || pools(e, *kernels, out, var);
+    if (finite && pooled && (e.dropout || right)) continue;
     std::printf("FAILED on %s: slope %g, wanted %g\n", isa.c_str(), slope, wanted_slope);
     good = false;
   }

@@ -15,8 +15,8 @@ bool passes(int index) {
   const bk::Moments<float> layout{nullptr, d};
   const int64_t c = pick(1, 40), width = pick(1, 20);
   std::vector<Floats> h;
-  for (const int64_t size : {batch * 2 * d, batch * c, width * 2 * d, width, width * c, width, width,
-                             width, int64_t{1}, int64_t{1}, d, int64_t{1}})
+  for (const int64_t size : {batch * 2 * d, batch * c, width * 2 * d, width, width * c, width,
+                             width, width, int64_t{1}, int64_t{1}, d, int64_t{1}})
     h.push_back(eighths(size));
   const bk::Heads heads{c, width, h[0].data(), h[1].data(), h[2].data(), h[3].data(), h[4].data(),
                         h[5].data(), h[6].data(), h[7].data(), h[8].data(), h[9].data(),

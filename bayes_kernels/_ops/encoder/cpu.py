@@ -42,7 +42,7 @@ def run(given: Tokens, layer: Layer, scoring: Scoring | None) -> tuple[Tensor, S
         options = 0.0, relu, 0.0, layer.eps[half], gelu, None
         out = x.new_empty(*x.shape[:2], weights.weight.shape[0])
         linear.forward(
-            Linear(x, *weights, residual, *after, *before, real, None, *options), out, None
+            Linear._make([x, *weights, residual, *after, *before, real, None, *options]), out, None
         )
         return out
 

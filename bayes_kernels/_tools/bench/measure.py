@@ -33,6 +33,15 @@ def thread_count(threads: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def settle_allocator() -> None:
+    """Leaves glibc as it is in any program that has freed one large tensor.
+
+    Until then it hands freed arrays back to the system, and each call pays page faults whose number
+    depends on which cases ran before.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 def synchronize(device: str) -> None:
     if device.startswith("cuda"):
         torch.cuda.synchronize(device)
@@ -87,6 +96,7 @@ def interleaved(
 
     `probe` names a work that is always quick, and so has no say in whether the case is slow.
     """
+    settle_allocator()
     warm_up = _WARM_UP_CALLS if device.startswith("cuda") else 1
     first = {name: seconds_per_call(work, device, warm_up) for name, work in works.items()}
     slow = min(first[name] for name in works if name != probe) > _SLOW_SECONDS

@@ -118,7 +118,7 @@ class MeanGradient {
     const int64_t count = window_.keys(i).count;
     const float *weights = window_.part<float>(tile_.weights, i), *products = near_products(i);
     float *of_inverses = mixed_, *of_shifts = of_inverses + window_keys() * kLanes;
-    float *slopes = of_shifts + window_keys() * kLanes;
+    float* slopes = of_shifts + window_keys() * kLanes;
     store(slopes + count * kLanes, Vec{});
     for (int64_t m = 0; m < p_.passes; ++m) {
       const Vec inverse = load(s_.totals.inverse + m * kTile + i);
@@ -199,10 +199,10 @@ class MeanGradient {
   const Tile& tile_;
   const Window& window_;
   Bands bands_;
-  Buffer<float> grad_out_;  // [query][width]: g
-  Buffer<float> pairs_;     // [pass][offset][query]: T
-  Buffer<float> shifts_;    // [pass][query]: g . o_m / Z_m
-  Buffer<float> mixed_;     // three of [window key][lane]
+  Buffer<float> grad_out_;       // [query][width]: g
+  Buffer<float> pairs_;          // [pass][offset][query]: T
+  Buffer<float> shifts_;         // [pass][query]: g . o_m / Z_m
+  Buffer<float> mixed_;          // three of [window key][lane]
   Buffer<float> near_products_;  // [vector][window key][lane]: T
   float product_sums_[kTile], alpha_[kTile] = {}, over_alpha_[kTile], gamma_[kTile] = {};
 };

@@ -1,7 +1,7 @@
 // The passes' mean and variance from a window, without the passes themselves.
 //
 // With c_m = 1 / Z_m, alpha their sum and u = sum_m c_m w_m / alpha, the weights e (1 + u) give
-// B = k mean / alpha in one product with the values. The variance needs k - 1 more, over the window:
+// B = k mean / alpha in one product with the values. The variance needs k - 1 short ones:
 //
 //   pass_m - pass_0 = (c_m - c_0) B + sum_near (c_m (w_m - u) - c_0 (w_0 - u)) e v
 //
@@ -89,8 +89,9 @@ class WindowMoments {
               squares += difference * difference;
             }
             if (!starts) sum += load(sums + at), squares += load(variance + at);
-            if (!ends) store(sums + at, sum);
-            store(variance + at, ends ? max(Vec{}, (squares - sum * sum * share) * share) : squares);
+            if (ends) squares = max(Vec{}, (squares - sum * sum * share) * share);
+            else store(sums + at, sum);
+            store(variance + at, squares);
           }
         };
       });

@@ -80,7 +80,8 @@ class Passes {
       for (int64_t j = 0; j < count; ++j) {
         const Vec e = load(kept + j * kTile);
         BK_UNROLL for (int m = 0; m < kGroup; ++m)
-          store(weights + j * pitch + m * kLanes, load(w + j * pitch + m * kLanes) * e * inverse[m]);
+          store(weights + j * pitch + m * kLanes,
+                load(w + j * pitch + m * kLanes) * e * inverse[m]);
       }
       const int64_t width = head_.width;
       const float *shared = shared_, *inverses = totals_.inverse + first * kTile;

@@ -11,7 +11,8 @@ namespace bk::BK_ISA {
 // Calls visit(a group's size as a type, its first pass). Five passes fill the registers.
 template <int Group = 5, class Visit>
 BK_INLINE void for_pass_groups(int64_t passes, const Visit& visit, int64_t first = 0) {
-  for (; first + Group <= passes; first += Group) visit(std::integral_constant<int, Group>{}, first);
+  for (; first + Group <= passes; first += Group)
+    visit(std::integral_constant<int, Group>{}, first);
   if constexpr (Group > 1)
     if (first < passes) for_pass_groups<Group - 1>(passes, visit, first);
 }

@@ -39,9 +39,9 @@ def infer(
     return encoder_inference(given, layer, scoring)
 
 
-def _stock(parent: Any, name: str, kind: type) -> Any:
+def _stock(parent: Any, name: str, kind: Any) -> Any:
     module = parent._modules[name]
-    if type(module) is not kind or module.training or "forward" in module.__dict__:
+    if module.__class__ is not kind or module.training or "forward" in module.__dict__:
         raise _ChangedError
     if module._forward_hooks or module._forward_pre_hooks:
         raise _ChangedError
