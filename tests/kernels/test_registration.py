@@ -99,9 +99,16 @@ def test_a_backward_kernel_checks_what_it_is_handed(name):
             backward(other, 1, *upstream, *arguments)
 
 
-@pytest.mark.parametrize("name", ["fused_linear", "pooled_linear"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
-def test_an_fp32_kernel_refuses_other_dtypes(name, dtype):
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("fused_linear", torch.float64),
+        ("pooled_linear", torch.bfloat16),
+        ("pooled_linear", torch.float64),
+    ],
+    ids=str,
+)
+def test_a_kernel_refuses_other_dtypes(name, dtype):
     cast = [
         x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for x in samples()[name]
     ]
@@ -123,4 +130,4 @@ def test_an_exported_layer_chooses_its_backends_as_it_runs(dtype):
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), x) for out in outputs))
     fused = "bayes_kernels_cpu::fused_linear" in calls(lambda: exported(x, mask))
-    assert fused == (dtype == torch.float32)
+    assert fused == (dtype != torch.float64)

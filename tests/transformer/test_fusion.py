@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from bayes_kernels._ops.linear import op as linear_op
+from bayes_kernels._ops.linear import cpu as linear_cpu
 from bayes_kernels._ops.linear import tokens
 from bayes_kernels._tools.bench.case import Settings
 from bayesian_transformer import BayesianEncoderLayer
@@ -31,9 +31,10 @@ def nan_padded():
     return torch.randn(3, 12, 32).masked_fill(~MASK[..., None], math.nan)
 
 
-@pytest.mark.parametrize("largest", [2**18, 32 * 96, 0], ids=["fused", "half", "gathered"])
+@pytest.mark.parametrize("largest", [2**18, 32 * 96, 0], ids=["fused", "half", "around"])
 def test_every_route_gives_the_results_of_the_modules(monkeypatch, largest):
-    monkeypatch.setattr(linear_op, "LARGEST_FUSED_WEIGHT", largest)
+    monkeypatch.setattr(linear_cpu, "LARGEST_NARROW_WEIGHT", largest)
+    monkeypatch.setattr(linear_cpu, "beats_pytorch_when_wide", lambda: False)
     layer, x, found = make_layer(dropout=0.0), nan_padded(), []
     for one in (layer, watched(layer)):
         torch.manual_seed(1)
@@ -63,8 +64,7 @@ def test_padding_skips_the_linear_modules_that_cannot_be_fused(monkeypatch):
         return linear(x, *rest)
 
     monkeypatch.setattr(nn.functional, "linear", spy)
-    with torch.autocast("cpu", torch.bfloat16):
-        make_layer()(torch.randn(3, 12, 32), MASK)
+    make_layer().double()(torch.randn(3, 12, 32).double(), MASK)
     assert rows == [MASK.sum()] * 4
 
 
@@ -155,7 +155,7 @@ def test_uncertainty_is_the_same_without_gradients(n):
 def test_a_large_batch_runs_in_pieces(monkeypatch, mask, uncertainty):
     layer, x = make_layer().eval(), torch.randn(3, 12, 32)
     expected = layer(x, mask, uncertainty)
-    monkeypatch.setattr(tokens, "MOST_ELEMENTS", 2 * 12 * 128)
+    monkeypatch.setattr(tokens, "MOST_ELEMENTS", 12 * 128)
     torch.testing.assert_close(layer(x, mask, uncertainty), expected)
     assert "aten::cat" in calls(lambda: layer(x, mask))
     assert layer(x, mask, return_features=True)["features"].shape == (3, 12, 128)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-# malloc maps a much larger array afresh, page by page, on each call.
+# malloc maps an array of twice this size afresh, page by page, on each call.
 MOST_ELEMENTS = 2**22
 # With more real tokens than this, gathering them costs inference more than the padding does.
 _FULLEST_GATHERED = 0.75
@@ -59,7 +59,7 @@ def in_pieces(
     if not x.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling():
         return function(x, *rest)
     size = max(MOST_ELEMENTS // max(x.shape[1] * width, 1), 1)
-    if size >= len(x):
+    if 2 * size > len(x):  # each piece reads the weights again
         return function(x, *rest)
     pieces = [
         function(*(None if y is None else y[at : at + size] for y in (x, *rest)))

@@ -1,8 +1,11 @@
 """Inputs for `fused_linear`, and its definition in float64."""
 
+import math
+
 import torch
 
 from bayes_kernels import fused_linear
+from bayes_kernels._ops.linear import cpu
 from bayes_kernels._runtime.philox import draw_key
 
 STEPS = {
@@ -21,6 +24,12 @@ STEPS = {
         {"input_dropout_p": 0.2, "dropout_p": 0.4},
     ),
 }
+
+
+def use_products(monkeypatch, whose):
+    """Makes the CPU's products in fp32 "ours" or "pytorch's", at any size and on any CPU."""
+    monkeypatch.setattr(cpu, "LARGEST_NARROW_WEIGHT", {"ours": math.inf, "pytorch's": 0}[whose])
+    monkeypatch.setattr(cpu, "beats_pytorch_when_wide", lambda: False)
 
 
 def make(steps, rows=(3, 7), width=20, out=24, device="cpu"):

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from bayes_kernels import fused_linear
+from bayes_kernels._ops.linear import cpu
 from bayes_kernels._runtime.philox import draw_key
 from bayes_kernels._tools.bench.measure import thread_count
 from tests.backends import opcheck
 from tests.calls import calls
-from tests.kernels.linear.cases import make, results
+from tests.kernels.linear.cases import make, results, use_products
 
 on_cpu = functools.partial(fused_linear, backend="cpu")
 reference = functools.partial(fused_linear, backend="reference")
@@ -46,13 +47,27 @@ def test_refusals(change, message):
         fused_linear(**make("all")[0] | change)
 
 
-def test_every_thread_count_gives_the_same_bits():
-    leaves, options = make("all", (3000,), 40, 50)
-    options["mask"], found = torch.rand(3000) < 0.9, []
-    for threads in (1, 2, 5):
+@pytest.mark.parametrize("steps", ["all", "pre-norm"])
+@pytest.mark.parametrize(
+    "sizes", [(3000, 40, 50), (35, 128, 300), (100, 520, 510), (1900, 520, 510)], ids=str
+)
+def test_every_thread_count_gives_the_same_bits(monkeypatch, steps, sizes):
+    use_products(monkeypatch, "ours")
+    leaves, options = make(steps, sizes[:1], *sizes[1:])
+    options["mask"], found = torch.arange(sizes[0]) % 11 < 10, []
+    for threads in (1, 2, 17):
         with thread_count(threads):
             found.append(results(on_cpu, leaves, **options))
         torch.testing.assert_close(found[-1], found[0], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("sizes", [(300, 128), (520, 510)], ids=str)
+def test_a_row_has_the_same_bits_in_a_batch_of_any_size(monkeypatch, sizes):
+    use_products(monkeypatch, "ours")
+    x, *rest = make("gelu", (300,), *sizes)[0].values()
+    whole = on_cpu(x, *rest, gelu=True)
+    for rows in (1, 16, 32, 33, 150):
+        assert torch.equal(on_cpu(x[:rows], *rest, gelu=True), whole[:rows])
 
 
 def test_each_call_drops_afresh():
@@ -67,6 +82,20 @@ def test_opcheck(relu):
     rest = (None, None, torch.rand(3, 7) < 0.5, draw_key(torch.device("cpu")), 0.1, relu, 0.2, 1e-5)
     rest += (False, None)
     opcheck("fused_linear", "cpu", *map(leaves.get, names), *rest)
+
+
+def test_opcheck_under_autocast():
+    x, weight, *norm = make("pre-norm")[0].values()
+    tensors = (x, weight.detach().bfloat16().requires_grad_(), *[None] * 4, *norm, None, None)
+    opcheck("fused_linear", "cpu", *tensors, 0.0, False, 0.0, 1e-5, True, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtypes", [(torch.float64, torch.float32), (torch.float32, torch.int8)])
+def test_the_kernel_refuses_a_product_or_a_result_of_another_dtype(dtypes):
+    x, weight = make("plain")[0].values()
+    rest = (*[None] * 8, 0.0, True, 0.0, 1e-5, False, dtypes[1], False)
+    with pytest.raises(ValueError, match="has dtype"):
+        torch.ops.bayes_kernels_cpu.fused_linear(x, weight.to(dtypes[0]), *rest)
 
 
 def test_compiles_at_two_lengths():
@@ -127,32 +156,42 @@ def test_a_second_derivative_through_the_norm_alone_is_refused(name):
         )
 
 
-def test_autocast_is_that_of_pytorch():
-    x, weight = make("plain")[0].values()
+@pytest.mark.parametrize("steps", ["plain", "residual", "norm", "all"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast_gives_the_dtype_of_pytorch(steps, dtype):
+    leaves, _ = make(steps)
+    leaves |= {name: leaves[name].to(dtype) for name in leaves.keys() & {"input", "residual"}}
     with torch.autocast("cpu", torch.bfloat16):
-        expected = torch.nn.functional.linear(x, weight)
-        torch.testing.assert_close(fused_linear(x.bfloat16(), weight), expected)
-        named = on_cpu(x.bfloat16(), weight)
-    torch.testing.assert_close(named, on_cpu(x.bfloat16().float(), weight), atol=0, rtol=0)
+        assert fused_linear(**leaves).dtype == fused_linear(**leaves, backend="pytorch").dtype
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_the_named_kernel_takes_16_bits_in_fp32(dtype):
-    leaves, options = make("all")
-    narrow = {name: x.detach().to(dtype).requires_grad_() for name, x in leaves.items()}
-    wide = {name: x.detach().float().requires_grad_() for name, x in narrow.items()}
-    found = results(on_cpu, narrow, **options)
-    assert {x.dtype for x in found.values()} == {dtype}
-    expected = results(on_cpu, wide, **options)
-    torch.testing.assert_close(found, expected, atol=0.05, rtol=0.02, check_dtype=False)
+def test_a_float64_residual_under_autocast_is_left_to_pytorch():
+    leaves, _ = make("residual")
+    with torch.autocast("cpu", torch.bfloat16):
+        out = fused_linear(**leaves | {"residual": leaves["residual"].double()})
+    assert out.dtype == torch.float64
+
+
+@pytest.mark.parametrize("sizes", [(8, 8), (513, 512)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_kernel_is_the_default_at_any_width_and_in_16_bits(sizes, dtype):
+    x, weight = torch.randn(2, sizes[1], dtype=dtype), torch.randn(sizes, dtype=dtype)
+    assert "bayes_kernels_cpu::fused_linear" in calls(lambda: fused_linear(x, weight))
 
 
 @pytest.mark.parametrize(
-    ("sizes", "dtype", "kernels"),
-    [((512, 512), torch.float32, 1), ((513, 512), torch.float32, 0), ((8, 8), torch.bfloat16, 0)],
+    ("wins", "rows", "ours"), [(False, 32, False), (True, 32, True), (True, 1, False)]
 )
-def test_the_kernel_is_the_default_only_where_it_is_the_fastest(sizes, dtype, kernels):
-    x, weight = torch.randn(2, sizes[1], dtype=dtype), torch.randn(sizes, dtype=dtype)
-    assert (
-        calls(lambda: fused_linear(x, weight)).count("bayes_kernels_cpu::fused_linear") == kernels
-    )
+def test_wide_products_are_ours_only_where_they_win(monkeypatch, wins, rows, ours):
+    monkeypatch.setattr(cpu, "beats_pytorch_when_wide", lambda: wins)
+    x, weight = torch.randn(rows, 512), torch.randn(513, 512)
+    assert ("aten::mm" not in calls(lambda: fused_linear(x, weight))) == ours
+
+
+def test_the_products_of_pytorch_skip_masked_rows(monkeypatch):
+    use_products(monkeypatch, "pytorch's")
+    leaves, options = make("all")
+    mask, sides, mm = torch.arange(21).view(3, 7) < 19, [], torch.mm
+    monkeypatch.setattr(torch, "mm", lambda a, b, out: sides.append(a.shape) or mm(a, b, out=out))
+    results(on_cpu, leaves, **options, mask=mask)
+    assert sides == [(19, 20), (19, 24), (24, 19)]
