@@ -5,6 +5,8 @@
 
 namespace bk::BK_ISA {
 
+constexpr double kLog2e = 1.4426950408889634;
+
 template <int N, int Terms>
 BK_INLINE void polynomial(const float (&highest_first)[Terms], const Vec* x, Vec* y) {
   BK_UNROLL for (int k = 0; k < N; ++k) y[k] = splat(highest_first[0]);
@@ -13,21 +15,27 @@ BK_INLINE void polynomial(const float (&highest_first)[Terms], const Vec* x, Vec
   }
 }
 
-// x = 2^x for x < 127, to about an ulp. Exactly 0 below -126.5; keeps NaN.
+// x = 2^(scale x) for exponents from -127 to 127, to about an ulp. Keeps NaN.
 template <int N>
-BK_INLINE void exp2(Vec* x) {
+BK_INLINE void scaled_exp2(Vec* x, float scale) {
   // Adding this rounds to an integer, and leaves the biased exponent in the low bits.
   constexpr float kRound = 12582912.f + 127.f;
   constexpr float kFit[] = {0.000153533619f, 0.00133988744f, 0.00961843736f, 0.0555033247f,
                             0.240226479f,    0.693147203f,   1.f};  // minimax on [-1/2, 1/2]
   Vec rounded[N], fraction[N];
   BK_UNROLL for (int k = 0; k < N; ++k) {
-    const Vec clamped = max(splat(-127.f), x[k]);
-    rounded[k] = clamped + kRound;
-    fraction[k] = clamped - (rounded[k] - kRound);
+    rounded[k] = x[k] * scale + kRound;
+    fraction[k] = x[k] * scale - (rounded[k] - kRound);
   }
   polynomial<N>(kFit, fraction, x);
   BK_UNROLL for (int k = 0; k < N; ++k) x[k] *= bit_cast<Vec>(bit_cast<UVec>(rounded[k]) << 23);
+}
+
+// x = 2^x for x < 127. Exactly 0 below -126.5; keeps NaN.
+template <int N>
+BK_INLINE void exp2(Vec* x) {
+  BK_UNROLL for (int k = 0; k < N; ++k) x[k] = max(splat(-127.f), x[k]);
+  scaled_exp2<N>(x, 1);
 }
 
 // Scales a positive normal x into [sqrt(1/2), sqrt(2)), and returns the exponent taken out.

@@ -4,10 +4,11 @@
 // taken off, so that at any tau each row and column starts with a 1 as its largest entry. The
 // differences are taken in double, since a small tau magnifies their rounding. The shifts a and b
 // are whole numbers, which the iterations move here from their scaling vectors.
+// A mild matrix needs none of this: see mild.h.
 #pragma once
 
 #include "sinkhorn/cpu/grid.h"
-#include "sinkhorn/cpu/noise.h"
+#include "sinkhorn/cpu/mild.h"
 
 namespace bk::BK_ISA {
 
@@ -20,12 +21,28 @@ class Gibbs : public Grid<Layout> {
   using Base::layout, Base::length, Base::column_floats;
 
   Gibbs(const SinkhornProblem& p, int threads)
-      : Base(p.n, threads), empty_rows(length()), empty_columns(length()), p_(p),
-        scale_(std::min(1.4426950408889634 / p.tau, std::numeric_limits<double>::max())),
+      : Base(p.n, threads), empty_rows(length()), empty_columns(length()), p_(p), mild_(p),
+        scale_(std::min(kLog2e / p.tau, std::numeric_limits<double>::max())),
         row_max_(length()), column_max_(ceil_div(p.n, Base::kChunkRows) * length()) {}
 
   // 1 where all is -inf, and otherwise 0. Added to a sum, it keeps the reciprocal finite.
   Buffer<float> empty_rows, empty_columns;
+
+  // False if the matrix is not mild, which its first panel usually shows. Matrices that share
+  // vectors never are, or one's bits would depend on the others.
+  bool build_if_mild() {
+    if constexpr (Layout::kMatrices == 1) {
+      if (!mild_.possible()) return false;
+      std::atomic<bool> mild = true;
+      this->for_each_panel([&](int64_t, int64_t row) {
+        if (mild && !mild_.build(layout, row, this->panel(row))) mild = false;
+      });
+      for (int64_t i = 0; i < layout.rows(); ++i)
+        empty_rows[i] = empty_columns[i] = i >= layout.size();
+      return mild;
+    }
+    return false;
+  }
 
   BK_NOINLINE void build(const float* row_shifts, const float* column_shifts) {
     this->for_each_panel([&](int64_t chunk, int64_t row) {
@@ -123,6 +140,7 @@ class Gibbs : public Grid<Layout> {
   }
 
   const SinkhornProblem& p_;
+  MildPanels mild_;
   double scale_;
   Buffer<double> row_max_;
   Buffer<double> column_max_;  // for each chunk, and then in the first for the whole matrix

@@ -2,7 +2,7 @@
 //
 // One iteration changes an entry of u or v by a factor of n at most. So it is enough to look at v
 // now and then. If it has drifted, the exponents of u and v move into K, which is built afresh;
-// that starts a new epoch.
+// that starts a new epoch. A mild matrix has only one.
 #pragma once
 
 #include "sinkhorn/cpu/gibbs.h"
@@ -59,6 +59,11 @@ class Iterations {
     gibbs_.layout = Layout(p_, item);
     epoch_ = 0;
     epoch_starts_[0] = 0;
+    mild_ = gibbs_.build_if_mild();
+    if (mild_) {
+      std::fill_n(v_before_[0], gibbs_.length(), 1.f);
+      return;
+    }
     std::fill_n(row_shifts_[0], gibbs_.length(), 0.f);
     std::fill_n(column_shifts_[0], gibbs_.length(), 0.f);
     build_epoch();
@@ -68,7 +73,7 @@ class Iterations {
   template <class After>
   void iterate_all(const After& after) {
     for (int64_t t = 0, look = period_; t < p_.iterations; ++t) {
-      if (t == look) {
+      if (t == look && !mild_) {
         absorb_if_drifted(t);
         look += period_;
       }
@@ -105,6 +110,7 @@ class Iterations {
   Vectors u_, v_, v_before_;            // for each iteration, on the scale of its own epoch
   Vectors row_shifts_, column_shifts_;  // for each epoch
   Buffer<int64_t> epoch_starts_;
+  bool mild_ = false;
 
  private:
   // Between looks u and v stay near 2^±32, so what underflows in K is near 2^-62 in the result.

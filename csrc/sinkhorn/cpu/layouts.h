@@ -72,6 +72,16 @@ class AlongRows {
     BK_UNROLL for (int r = 0; r < kRows; ++r) store(to + r * view.stride[2], tile[r]);
   }
 
+  // Zeroes what lies outside the matrix in the panel at `row`.
+  BK_INLINE void clear_padding(int64_t row, Vec* tiles) const {
+    if (size_ % kLanes == 0) return;
+    Vec* const last = tiles + (vectors() - 1) * kRows;
+    const IVec kept = iota() < static_cast<int32_t>(size_ % kLanes);
+    BK_UNROLL for (int r = 0; r < kRows; ++r) last[r] = kept ? last[r] : Vec{};
+    for (int64_t r = inside(row); r < kRows; ++r)
+      for (Vec* tile = tiles; tile <= last; tile += kRows) tile[r] = Vec{};
+  }
+
   int64_t size() const { return size_; }
   float* row_of(const View& view, int64_t row) const {
     return view.as<float>() + view.at(sample_, matrix_, row);

@@ -10,16 +10,17 @@
 
 namespace bk::BK_ISA {
 
-// Fills the panel at `row` with uniforms, which have 23 random bits and are never 0 or 1.
-// Element (s, m, i, j) takes word i % 4 of the counter (j, i / 4, m, s).
+// Draws tiles begin...end-1 of the panel at `row`, and meanwhile fetches the scores at `next_read`.
+// The uniforms have 23 random bits and are never 0 or 1. Element (s, m, i, j) takes word i % 4 of
+// the counter (j, i / 4, m, s).
 template <class Layout>
 BK_INLINE void draw_uniforms(const SinkhornProblem& p, const Layout& layout, int64_t row,
-                             Vec* tile) {
+                             int64_t begin, int64_t end, int64_t next_read, Vec* tile) {
   constexpr int kGroups = Layout::kRows / 4;
   const uint32_t key0 = p.key[0], key1 = p.key[1];
   const UVec matrices = layout.matrices(), samples = layout.samples();
-  for (int64_t c = 0, end = layout.vectors(); c < end; ++c, tile += Layout::kRows) {
-    layout.prefetch(p.scores, row, c);
+  for (int64_t c = begin; c < end; ++c, tile += Layout::kRows) {
+    layout.prefetch(p.scores, next_read, c);
     UVec words[kGroups][4];
     BK_UNROLL for (int group = 0; group < kGroups; ++group) {
       words[group][0] = layout.columns(c);
@@ -44,7 +45,7 @@ BK_INLINE void read_noisy(const SinkhornProblem& p, const Layout& layout, int64_
     for (int64_t c = 0; c < vectors; ++c) layout.read(p.scores, row, c, -kInf, tiles + c * kRows);
     return;
   }
-  draw_uniforms(p, layout, row, tiles);
+  draw_uniforms(p, layout, row, 0, vectors, row, tiles);
   for (int twice = 0; twice < 2; ++twice)
     for (Vec* x = tiles; x < tiles + vectors * kRows; x += 4) negative_log2<4>(x);
   for (int64_t c = 0; c < vectors; ++c, tiles += kRows) {
