@@ -7,6 +7,7 @@
 
 #include "assignment/cpu/doubles.h"
 #include "common/convert.h"
+#include "common/philox.h"
 
 namespace bk::BK_ISA {
 
@@ -54,7 +55,8 @@ class AlongRows {
     if constexpr (Bit < kLanes) {
       BK_UNROLL for (int r = 0; r < kLanes / (2 * Bit); ++r) {
         const Vec a = x[2 * r], b = x[2 * r + 1];
-        x[r] = Op::of(shuffle<Blend<Bit>>(a, b), shuffle<Crossed<Bit>>(a, b));
+        if constexpr (Bit < 4) x[r] = Op::of(shuffle<Halves<0>>(a, b), shuffle<Halves<1>>(a, b));
+        else x[r] = Op::of(shuffle<Blend<Bit>>(a, b), shuffle<Crossed<Bit>>(a, b));
       }
       fold<Op, 2 * Bit>(x);
     }
