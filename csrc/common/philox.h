@@ -30,11 +30,11 @@ BK_INLINE UVec swap_middle(UVec x) {
   return bit_cast<UVec>(shuffle<MiddleSwapped>(bit_cast<Vec>(x), bit_cast<Vec>(x)));
 }
 
-// One half of each 64-bit lane: two from the first vector, two from the second, and so on.
-template <int Half>
-struct Halves {
+// The even or the odd lanes: two of the first vector, two of the second, and so on.
+template <int Odd>
+struct EveryOther {
   static constexpr int of(int lane) {
-    return (lane & 2 ? kLanes : 0) + (lane & ~3) + 2 * (lane & 1) + Half;
+    return (lane & 2 ? kLanes : 0) + (lane & ~3) + 2 * (lane & 1) + Odd;
   }
 };
 
@@ -43,8 +43,8 @@ BK_INLINE void multiply_wide(UVec x, uint32_t m, UVec& high, UVec& low) {
   const WideVec pairs = bit_cast<WideVec>(x);
   const Vec even = bit_cast<Vec>(multiply_low(pairs, m));
   const Vec odd = bit_cast<Vec>(multiply_low(pairs >> 32, m));
-  low = bit_cast<UVec>(shuffle<Halves<0>>(even, odd));
-  high = bit_cast<UVec>(shuffle<Halves<1>>(even, odd));
+  low = bit_cast<UVec>(shuffle<EveryOther<0>>(even, odd));
+  high = bit_cast<UVec>(shuffle<EveryOther<1>>(even, odd));
 }
 
 // Replaces N sets of counters by their random words. With N > 1 their latencies overlap.

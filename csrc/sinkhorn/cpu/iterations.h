@@ -42,6 +42,8 @@ class Iterations {
     const float *u = u_[p_.iterations - 1], *v = v_[p_.iterations - 1];
     gibbs_.for_each_panel([&](int64_t, int64_t row) {
       const Vec* tile = gibbs_.panel(row);
+      if constexpr (Layout::kMatrices == 1)
+        if (Layout::prefers_rows(out)) return gibbs_.layout.write_rows(out, row, tile, u, v);
       for (int64_t c = 0; c < gibbs_.layout.vectors(); ++c, tile += kRows) {
         gibbs_.layout.prefetch(out, row + kRows, c);
         Vec scaled[kRows];

@@ -8,6 +8,7 @@
 #include "assignment/cpu/doubles.h"
 #include "common/convert.h"
 #include "common/philox.h"
+#include "common/sweep.h"
 
 namespace bk::BK_ISA {
 
@@ -55,7 +56,8 @@ class AlongRows {
     if constexpr (Bit < kLanes) {
       BK_UNROLL for (int r = 0; r < kLanes / (2 * Bit); ++r) {
         const Vec a = x[2 * r], b = x[2 * r + 1];
-        if constexpr (Bit < 4) x[r] = Op::of(shuffle<Halves<0>>(a, b), shuffle<Halves<1>>(a, b));
+        if constexpr (Bit < 4)
+          x[r] = Op::of(shuffle<EveryOther<0>>(a, b), shuffle<EveryOther<1>>(a, b));
         else x[r] = Op::of(shuffle<Blend<Bit>>(a, b), shuffle<Crossed<Bit>>(a, b));
       }
       fold<Op, 2 * Bit>(x);
@@ -72,6 +74,27 @@ class AlongRows {
     if (!is_plain(view, row, c)) return write_slowly(view, row, c, tile);
     float* to = row_of(view, row) + c * kLanes;
     BK_UNROLL for (int r = 0; r < kRows; ++r) store(to + r * view.stride[2], tile[r]);
+  }
+
+  // Whether `write_rows` can write the view, and beats tiles, whose stores fill no whole line.
+  static bool prefers_rows(const View& view) {
+    return kLanes < kLineFloats && has_float_rows(view);
+  }
+
+  // Writes u K v, given the panel of K at `row`, and meanwhile fetches the next.
+  BK_INLINE void write_rows(const View& view, int64_t row, const Vec* tiles, const float* u,
+                            const float* v) const {
+    const int64_t count = vectors(), ahead = row + 2 * kRows <= size_ ? kRows : 0;
+    for (int64_t r = 0; r < inside(row); ++r) {
+      float *to = row_of(view, row + r), *next_to = row_of(view, row + r + ahead);
+      const float* next_tiles = reinterpret_cast<const float*>(tiles + (ahead + r) * count);
+      const Vec factor = splat(u[row + r]);
+      sweep(size_, [&](Piece piece) BK_SWEEP {
+        __builtin_prefetch(next_to + piece.at);
+        __builtin_prefetch(next_tiles + piece.at);
+        piece.put(to, tiles[piece.at + r] * factor * load(v + piece.at));
+      });
+    }
   }
 
   // Zeroes what lies outside the matrix in the panel at `row`.
@@ -110,9 +133,12 @@ class AlongRows {
 
   int64_t inside(int64_t start) const { return std::min<int64_t>(size_ - start, kLanes); }
 
+  static BK_INLINE bool has_float_rows(const View& view) {
+    return view.dtype == Dtype::f32 && view.stride[3] == 1;
+  }
+
   BK_INLINE bool is_plain(const View& view, int64_t row, int64_t c) const {
-    return view.dtype == Dtype::f32 && view.stride[3] == 1 &&
-           std::max(row, c * kLanes) + kLanes <= size_;
+    return has_float_rows(view) && std::max(row, c * kLanes) + kLanes <= size_;
   }
 
   BK_NOINLINE void read_slowly(const View& view, int64_t row, int64_t c, float fill,

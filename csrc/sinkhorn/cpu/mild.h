@@ -13,9 +13,9 @@ namespace bk::BK_ISA {
 class MildPanels {
  public:
   explicit MildPanels(const SinkhornProblem& p)
-      : p_(p), scale_(kLog2e / std::max(p.tau, kSmallestTau)),
-        power_(p.noise_scale / std::max(p.tau, kSmallestTau)),
-        largest_score_((kMildBits - kNoiseBits * std::abs(power_)) / (2 * scale_)) {}
+      : p_(p), scale_(kLog2e / p.tau),
+        power_(p.noise_scale == static_cast<float>(p.tau) ? 1 : p.noise_scale / p.tau),
+        largest_score_((kMildBits - kNoiseBits * power_) / (2 * scale_)) {}
 
   // Whether the options leave room for any scores.
   bool possible() const { return p_.tau >= kSmallestTau && largest_score_ > 0; }
@@ -34,7 +34,7 @@ class MildPanels {
   static constexpr int kRows = AlongRows::kRows, kBlockTiles = 16;
   static constexpr float kMildBits = 64;
   static constexpr float kNoiseBits = 28.1f;  // -log(u) runs from 2^-24 to 2^4.06
-  static constexpr double kSmallestTau = 1e-30;
+  static constexpr double kSmallestTau = 1e-30;  // keeps scale_ finite
 
   // NaN passes, and then spoils the matrix as it should.
   BK_INLINE bool read_scores(const AlongRows& layout, int64_t row, Vec* tile) const {

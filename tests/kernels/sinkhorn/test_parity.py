@@ -73,6 +73,25 @@ def test_one_column_far_below_the_rest(target, shape, tau):
     assert (out.cpu() - oracle.sinkhorn(scores.double(), tau)).abs().max() < 1e-5
 
 
+# On the CPU, scores within 22.18 * tau - 9.74 * noise_scale of 0 are exponentiated as they stand.
+@pytest.mark.parametrize("share", [0.99, 1.01], ids=["mild", "beyond"])
+@pytest.mark.parametrize(("tau", "noise_scale"), [(1.0, 0.0), (1.0, 1.0), (0.5, 1.0), (3.0, 0.5)])
+def test_scores_at_the_limit_of_a_plain_exponential(target, tau, noise_scale, share):
+    signs = -torch.ones(4, 27, 27)
+    signs[0, :, 0] = signs[1, 0] = signs[2, :20, :5] = signs[2, 20:, 5:] = 1
+    signs[3] += 2 * torch.ones(27, 27).triu()
+    scores = share * (22.18 * tau - 9.74 * noise_scale) * signs * (1 - torch.rand_like(signs) / 200)
+    check_gumbel(target, scores, noise_scale=noise_scale, tau=tau, n_iters=60)
+
+
+@pytest.mark.parametrize("n", [43, 260])
+@pytest.mark.parametrize("outlier", [200, -math.inf])
+def test_one_outlier_in_the_last_row(target, n, outlier):
+    scores = torch.randn(3, n, n)
+    scores[::2, -1, -1] = outlier
+    check_gumbel(target, scores, n_samples=1, n_iters=3)
+
+
 @LAYOUTS
 def test_potentials_that_drift_for_many_iterations(target, shape):
     scores = torch.randn(shape)
