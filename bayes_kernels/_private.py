@@ -16,7 +16,7 @@ from bayes_kernels._ops.scores.problem import Batch, Moments, state_size
 from bayes_kernels._ops.sinkhorn.api import keyed_gumbel_sinkhorn
 from bayes_kernels._ops.summary.api import pass_summary
 from bayes_kernels._runtime import limits
-from bayes_kernels._runtime.files import atomic_path
+from bayes_kernels._runtime.files import atomic_path, write_json
 from bayes_kernels._runtime.library import in_backward
 from bayes_kernels._runtime.philox import draw_key
 
@@ -49,5 +49,6 @@ __all__ = [
     "repeated_orders",
     "state_size",
     "token_peaks",
+    "write_json",
     "zero_padding",
 ]

@@ -26,12 +26,7 @@ class Texts:
         return Texts(ids, self.labels[torch.tensor(rows, dtype=torch.int64)], strings)
 
     def truncated(self, length: int) -> "Texts":
-        """Keeps the first quarter and the last three quarters: verdicts tend to come last."""
-        head = length // 4
-        ids = [
-            x if len(x) <= length else torch.cat([x[:head], x[head - length :]]) for x in self.ids
-        ]
-        return Texts(ids, self.labels, self.strings)
+        return Texts(truncated(self.ids, length), self.labels, self.strings)
 
     def windows(self, length: int) -> "Texts":
         """A run of so many tokens from each longer text, placed by torch's generator."""
@@ -64,6 +59,12 @@ class Texts:
         if count < 1:
             raise DataError(f"a subset needs at least one row, not {count}")
         return sorted(_stratified_order(self.labels.numpy(), seed)[:count].tolist())
+
+
+def truncated(ids: list[Tensor], length: int) -> list[Tensor]:
+    """Keeps the first quarter and the last three quarters: verdicts tend to come last."""
+    head = length // 4
+    return [x if x.shape[0] <= length else torch.cat([x[:head], x[head - length :]]) for x in ids]
 
 
 def _stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:

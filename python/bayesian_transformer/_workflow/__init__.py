@@ -1,1 +1,1 @@
-"""From labelled texts to a trained classifier. It needs the `transformers` extra."""
+"""From a file to a trained, calibrated and served model. It needs the `workflow` extra."""

@@ -1,6 +1,5 @@
 """A run's weights, optimiser and schedule after an epoch."""
 
-import io
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,12 @@ _UNITS = {"permutations": LOGIT_UNIT, "position_bias": BIAS_UNIT}
 
 def save(path: Path, parts: dict[str, Any], history: list[dict[str, float]]) -> None:
     states = {name: part.state_dict() for name, part in parts.items()}
-    content = io.BytesIO()  # torch.save would hide the cause of a failed write
-    torch.save({"format_version": _FORMAT_VERSION, "history": history, **states}, content)
     try:
-        with atomic_path(path) as temporary:
-            temporary.write_bytes(content.getbuffer())
-    except OSError as error:
-        raise DataError(f"cannot write {path}: {error.strerror}") from error
+        with atomic_path(path) as temporary, temporary.open("wb") as file:
+            torch.save({"format_version": _FORMAT_VERSION, "history": history, **states}, file)
+    except (OSError, RuntimeError) as error:  # torch.save wraps a failed write in its own error
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        raise DataError(f"cannot write {path}: {getattr(cause, 'strerror', cause)}") from error
 
 
 def restore(path: Path, parts: dict[str, Any]) -> list[dict[str, float]]:
