@@ -62,7 +62,7 @@ class Iterations {
     epoch_ = 0;
     epoch_starts_[0] = 0;
     mild_ = gibbs_.build_if_mild();
-    if (mild_) {
+    if (is_mild()) {
       std::fill_n(v_before_[0], gibbs_.length(), 1.f);
       return;
     }
@@ -74,8 +74,8 @@ class Iterations {
 
   template <class After>
   void iterate_all(const After& after) {
-    for (int64_t t = 0, look = period_; t < p_.iterations; ++t) {
-      if (t == look && !mild_) {
+    for (int64_t t = 0, look = is_mild() ? -1 : period_; t < p_.iterations; ++t) {
+      if (t == look) {
         absorb_if_drifted(t);
         look += period_;
       }
@@ -122,6 +122,8 @@ class Iterations {
     while ((int64_t{1} << bits) < n) ++bits;
     return std::max(1, 12 / bits);
   }
+
+  bool is_mild() const { return Layout::kMatrices == 1 && mild_; }
 
   // The history has no room for the shifts of later epochs, so there it holds a mark instead of u.
   static constexpr float kNotSaved = -1;
