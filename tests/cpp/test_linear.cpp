@@ -110,14 +110,15 @@ bool is_close(const Floats& actual, const Expected& expected) {
   return true;
 }
 
-constexpr int kNarrow = 60, kWide = 4;
+constexpr int kNarrow = 60, kWide = 3;
+constexpr int kFew = 42;  // rows, of which 31 are live
 
 void pick_sizes(int index, bk::Problem& p) {
   if (index >= kNarrow) {  // a wide weight, with few rows and with many
-    p.rows = index % 2 ? pick(90, 110) : pick(280, 300);
+    p.rows = index == kNarrow ? pick(760, 780) : pick(90, 130);
     p.in = pick(513, 540), p.out = pick(513, 540);
   } else if (index % 5 == 4) {  // few rows that fill vectors
-    p.rows = 42;
+    p.rows = kFew;
     p.in = pick(64, 300), p.out = pick(64, 100);
   } else {
     p.rows = pick(1, index % 5 == 0 ? 400 : 20);
@@ -136,7 +137,7 @@ bool passes(int index) {
                       draw(last),          draw(last),         draw(first),          draw(first)};
   const Floats upstream = draw(size);
   const auto mask = std::make_unique<bool[]>(p.rows);
-  for (int64_t r = 0; r < p.rows; ++r) mask[r] = p.rows == 42 ? r % 4 : pick(0, 3);
+  for (int64_t r = 0; r < p.rows; ++r) mask[r] = p.rows == kFew ? r % 4 : pick(0, 3);
   p.mask = mask.get();
   p.input = view(arrays[kInput]);
   p.weight = arrays[kWeight].data();

@@ -64,7 +64,8 @@ def test_padding_skips_the_linear_modules_that_cannot_be_fused(monkeypatch):
         return linear(x, *rest)
 
     monkeypatch.setattr(nn.functional, "linear", spy)
-    make_layer().double()(torch.randn(3, 12, 32).double(), MASK)
+    monkeypatch.setenv("BAYES_KERNELS_BACKEND", "pytorch")
+    make_layer()(torch.randn(3, 12, 32), MASK)
     assert rows == [MASK.sum()] * 4
 
 

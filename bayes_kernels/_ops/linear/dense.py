@@ -29,16 +29,15 @@ class DenseOp(Op[P]):
     def run(self, p: P, backend: str | None) -> Tensors:
         narrow, mixed = is_narrow(p[0]), _is_autocast(p[0])
         chosen = self.choose(p, backend, torch.float32 if narrow else p[0].dtype)
-        if narrow or chosen in backends.IN_PYTORCH:
-            p = self.checked(p, narrow and mixed)
         if chosen in backends.IN_PYTORCH:
-            return self.in_pytorch(p, chosen, backend)
+            return self.in_pytorch(self.checked(p, narrow and mixed), chosen, backend)
         return self.launch_narrow(p, chosen, mixed) if narrow else self.launch(p, chosen)
 
     def launch_narrow(self, p: P, backend: str, mixed: bool) -> Tensors:
         """For a product in 16 bits, which is `mixed` under autocast."""
         if mixed:
-            p = self.autocast(p, torch.get_autocast_dtype(p[0].device.type), backend)
+            dtype = torch.get_autocast_dtype(p[0].device.type)
+            p = self.autocast(self.checked(p, mixed), dtype, backend)
         return self.launch(p, backend)
 
     def autocast(self, p: P, dtype: torch.dtype, backend: str) -> P:

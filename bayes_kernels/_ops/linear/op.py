@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bayes_kernels._ops.linear import BACKENDS, checks, pytorch, reference
+from bayes_kernels._ops.linear import BACKENDS, checks, cpu, pytorch, reference
 from bayes_kernels._ops.linear.dense import DenseOp
 from bayes_kernels._ops.linear.problem import Problem
 from bayes_kernels._runtime.op import NOTHING, Layout, Tensors
@@ -38,8 +38,7 @@ class Linear(DenseOp[Problem]):
         return checks.checked(p, mixed)
 
     def suits_kernels(self, p: Problem) -> bool:
-        """Under autocast a float64 residual makes the result float64, which the CPU's lack."""
-        return not (p.input.is_cpu and p.residual is not None and p.residual.dtype == torch.float64)
+        return not p.input.is_cpu or cpu.suits(p)
 
     def in_pytorch(self, p: Problem, chosen: str, named: str | None) -> Tensors:
         return (reference.run(p) if chosen == "reference" else pytorch.run(p),)

@@ -9,23 +9,19 @@ namespace bk::BK_ISA {
 class Shares {
  public:
   Shares(const Rows& rows, int64_t width, int most_threads)
-      : live_(rows.live.size()),
-        count(std::min<int64_t>(ceil_div(live_, 32), 256)),
-        threads(team_size(threads_for(live_ * width, most_threads), count)) {}
+      : live(rows.live.size()),
+        count(std::min<int64_t>(ceil_div(live, 32), 256)),
+        threads(team_size(threads_for(live * width, most_threads), count)) {}
 
   // Calls body(share, first, end, thread), where the two in the middle count live rows.
   template <class Body>
   void each(const Body& body) const {
     parallel_for(count, threads, [&](int64_t share, int thread) {
-      body(share, live_ * share / count, live_ * (share + 1) / count, thread);
+      body(share, live * share / count, live * (share + 1) / count, thread);
     });
   }
 
- private:
-  const int64_t live_;
-
- public:
-  const int64_t count;
+  const int64_t live, count;
   const int threads;
 };
 

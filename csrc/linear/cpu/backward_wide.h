@@ -3,6 +3,7 @@
 // factors, and then each task is one panel of either product.
 #pragma once
 
+#include "pages.h"
 #include "panel.h"
 #include "steps_backward.h"
 
@@ -24,7 +25,10 @@ class WideBackward {
         factor_(grads.weight ? stretch_ : 0, p.in),
         room_(threads, grads.reach_input() ? kPanelRows : 1, p.in),
         panels_(threads),
-        sums_(p, ceil_div(live.size(), kPanelRows)) {}
+        sums_(p, ceil_div(live.size(), kPanelRows)) {
+    prefer_huge_pages(grad_product_, stretch_ * stride_);
+    if (grads.weight) prefer_huge_pages(factor_.strip(0, 0, 0), stretch_ * p.in);
+  }
 
   void run() {
     const int64_t total = live_.size();

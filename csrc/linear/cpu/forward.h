@@ -2,6 +2,7 @@
 #pragma once
 
 #include "forward_few.h"
+#include "pages.h"
 #include "panel.h"
 #include "steps.h"
 
@@ -64,12 +65,17 @@ inline void forward_wide(const Problem& p, const std::vector<int64_t>& live, con
 }
 
 inline void forward(const Problem& p, const Results& results, int threads) {
+  if (is_wide(p)) {
+    prefer_huge_pages(results.out.data, p.rows * p.out);
+    prefer_huge_pages(results.sums.data, p.rows * p.out);
+  }
   const Rows rows(p);
   rows.clear_masked(results.out, p.out, threads);
   rows.clear_masked(results.sums, p.out, threads);
   if (rows.live.empty()) return;
   if (are_few(p, rows.live.size())) return forward_few(p, rows.live, results, threads);
   Packed weight(p.in, p.out);
+  if (is_wide(p)) prefer_huge_pages(weight.strip(0, 0, 0), p.in * p.out);
   weight.set_columns(p.in, p.weight, threads);
   (is_wide(p) ? forward_wide : forward_narrow)(p, rows.live, weight, results, threads);
 }

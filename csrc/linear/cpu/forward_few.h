@@ -52,7 +52,7 @@ inline void multiply_few(const Problem& p, const FewRows& rows, int64_t first, f
                          int64_t stride) {
   alignas(64) float transposed[kFewColumns * kFewRows];
   const int64_t columns = std::min(kFewColumns, p.out - first);
-  std::fill(transposed + columns * kFewRows, transposed + round_up(columns, kLanes) * kFewRows, 0.f);
+  std::fill_n(transposed + columns * kFewRows, (kFewColumns - columns) * kFewRows, 0.f);
   const int64_t tiles = ceil_div(p.in, kDepth) * ceil_div(rows.count, kStrip);
   const int64_t lines = ceil_div(kTileRows * ceil_div(p.in, kLine), tiles);
   for (int64_t c = 0; c < columns; c += kTileRows) {
@@ -93,7 +93,7 @@ inline void forward_group(const Problem& p, const int64_t* rows, int64_t count,
 
 // A narrow weight is soon packed: that is worth avoiding only if the rows fill pairs of vectors.
 inline bool are_few(const Problem& p, int64_t rows) {
-  if (is_wide(p)) return rows <= 3 * kFewRows;
+  if (is_wide(p)) return rows <= 8 * kFewRows;
   return rows <= kFewRows && 2 * rows <= std::min(p.in, p.out) &&
          round_up(rows, 2 * kLanes) <= round_up(rows, kTileRows) + 2;
 }

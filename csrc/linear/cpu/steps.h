@@ -31,7 +31,7 @@ inline void sum_row(const Problem& p, int64_t row, float* product, const float* 
     c.put(to, residual ? x + c.of(residual) : x);
   };
   if (p.gelu) {
-    float *taken = sums ? place_of(sums, row, p.out, product) : product;
+    float* taken = sums ? place_of(sums, row, p.out, product) : product;
     sweep(p.out, [&](Piece c) BK_SWEEP { c.put(taken, biased(c)); });
     if (sums) write_row(sums, row, p.out, taken);
     float* activated = p.dropout ? product : to;

@@ -39,7 +39,7 @@ def test_around_the_products_of_pytorch(monkeypatch, target, steps, sizes, share
 
 @on_cpu
 @pytest.mark.parametrize("steps", STEPS)
-@pytest.mark.parametrize("sizes", [((31,), 271, 131), ((75,), *WIDE), ((203,), *WIDE)], ids=str)
+@pytest.mark.parametrize("sizes", [((31,), 271, 131), ((75,), *WIDE), ((521,), *WIDE)], ids=str)
 def test_our_products_of_few_rows_and_wide_weights(monkeypatch, target, steps, sizes):
     use_products(monkeypatch, "ours")
     leaves, options = make(steps, *sizes)

@@ -64,9 +64,9 @@ def test_every_thread_count_gives_the_same_bits(monkeypatch, steps, sizes):
 @pytest.mark.parametrize("sizes", [(300, 128), (520, 510)], ids=str)
 def test_a_row_has_the_same_bits_in_a_batch_of_any_size(monkeypatch, sizes):
     use_products(monkeypatch, "ours")
-    x, *rest = make("gelu", (300,), *sizes)[0].values()
+    x, *rest = make("gelu", (600,), *sizes)[0].values()
     whole = on_cpu(x, *rest, gelu=True)
-    for rows in (1, 16, 32, 33, 150):
+    for rows in (1, 16, 32, 33, 150, 520):
         assert torch.equal(on_cpu(x[:rows], *rest, gelu=True), whole[:rows])
 
 
@@ -177,6 +177,17 @@ def test_a_float64_residual_under_autocast_is_left_to_pytorch():
 def test_the_kernel_is_the_default_at_any_width_and_in_16_bits(sizes, dtype):
     x, weight = torch.randn(2, sizes[1], dtype=dtype), torch.randn(sizes, dtype=dtype)
     assert "bayes_kernels_cpu::fused_linear" in calls(lambda: fused_linear(x, weight))
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "fused"), [(2, {}, False), (2, {"dropout_p": 0.1}, True), (200, {}, True)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@torch.no_grad()
+def test_tiny_inference_with_the_products_of_pytorch_is_left_to_it(dtype, rows, options, fused):
+    x, weight = torch.randn(rows, 512, dtype=dtype), torch.randn(513, 512, dtype=dtype)
+    found = calls(lambda: fused_linear(x, weight, **options))
+    assert ("bayes_kernels_cpu::fused_linear" in found) == fused
 
 
 @pytest.mark.parametrize(

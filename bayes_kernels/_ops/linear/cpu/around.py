@@ -21,23 +21,28 @@ def live_rows(p: Problem) -> int:
 @functools.cache
 def has_fast_products(dtype: torch.dtype) -> bool:
     """Without oneDNN's kernels, PyTorch multiplies 16 bits many times more slowly than fp32."""
-    if dtype == torch.float32:
+    if dtype not in (torch.bfloat16, torch.float16):
         return True
     name = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
     return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
 
 
+def widens(dtype: torch.dtype, rows: int, backward: bool = False) -> bool:
+    """Whether a product in this dtype is made in fp32. Backward, 16 bits are slower still."""
+    return (backward or rows >= _FEWEST_WIDENED_ROWS) and not has_fast_products(dtype)
+
+
 class Products:
     """The dtype and the rows of one call's products, and the kernels around them."""
 
-    def __init__(self, p: Problem, fewest_widened: int) -> None:
+    def __init__(self, p: Problem, backward: bool) -> None:
         for name, dtype in (("weight", p.weight.dtype), ("the result", p.dtype or p.input.dtype)):
             if dtype not in DTYPES:
                 raise ValueError(f"{name} has dtype {dtype}; expected one of {DTYPES}")
         self.p, self.rows = p._replace(input=p.input.contiguous()), live_rows(p)
         self.skips = self.rows < p.input.shape[:-1].numel()
-        widens = self.rows >= fewest_widened and not has_fast_products(p.weight.dtype)
-        self.dtype = torch.float32 if widens else p.weight.dtype
+        wide = widens(p.weight.dtype, self.rows, backward)
+        self.dtype = torch.float32 if wide else p.weight.dtype
         self.has_input_steps = bool(p.input_dropout_p) or p.input_norm_weight is not None
         self.has_steps = p.relu or p.gelu or bool(p.dropout_p) or p.norm_weight is not None
 
@@ -67,7 +72,7 @@ class Products:
 
 
 def forward(p: Problem, out: Tensor, sums: Tensor | None) -> None:
-    products = Products(p, _FEWEST_WIDENED_ROWS)
+    products = Products(p, backward=False)
     has_steps = products.has_steps or p.residual is not None or not products.fits(out)
     # In 16 bits the bias comes before the rounding, and in fp32 it is free in the kernel.
     later = has_steps and products.dtype == torch.float32
@@ -83,7 +88,7 @@ def forward(p: Problem, out: Tensor, sums: Tensor | None) -> None:
 
 
 def backward(p: Problem, saved: Tensor, grad_out: Tensor, grads: Gradients) -> None:
-    products, (out, width) = Products(p, fewest_widened=0), p.weight.shape
+    products, (out, width) = Products(p, backward=True), p.weight.shape
     kernels = products.kernels(None)
     grad_weight = _room_for(grads.weight, products.dtype)
     bias, *norms = (_room_for(x, torch.float32) for x in (grads.bias, *grads[4:]))
