@@ -26,3 +26,44 @@ assert installed.entry_points and all(entry.load() for entry in installed.entry_
 PYTHON
     echo "installed and ran: $source"
 done
+
+# The README's three commands, from the wheel. A folder with the data set's name stands in for it.
+rm -rf site
+"$python" -m pip install --quiet --no-deps --target site wheels/*.whl
+export PYTHONPATH="$work/site" PATH="$work/site/bin:$PATH"
+commands=$(grep '^bayesian-transformer ' clone/README.md)
+data=$(echo "$commands" | awk '$2 == "train" { print $3 }')
+mkdir -p "$data"
+for split in train test; do
+    awk 'BEGIN {
+        print "text,label"
+        for (i = 0; i < 120; i++) print (i % 2 ? "a fine film " i ",1" : "a dull film " i ",0")
+    }' >"$data/$split.csv"
+done
+echo "$commands" | grep -v ' serve ' | sh -e
+"$python" - "$(echo "$commands" | grep ' serve ' | sed 's/ *#.*//')" <<'PYTHON'
+import csv, json, socket, subprocess, sys, time, urllib.request
+
+with open("answers.csv", encoding="utf-8-sig") as file:
+    assert [x["prediction"] for x in csv.DictReader(file)] == ["0", "1"] * 60
+with socket.create_server(("127.0.0.1", 0)) as free:
+    port = free.getsockname()[1]
+server = subprocess.Popen([*sys.argv[1].split(), "--port", str(port)])
+body = json.dumps({"inputs": ["a fine film"]}).encode()
+request = urllib.request.Request(
+    f"http://127.0.0.1:{port}/predict", body, {"Content-Type": "application/json"}
+)
+direct, answers = urllib.request.build_opener(urllib.request.ProxyHandler({})), None
+try:
+    while answers is None and server.poll() is None:
+        try:
+            answers = json.load(direct.open(request, timeout=300))
+        except urllib.error.HTTPError:
+            raise
+        except OSError:
+            time.sleep(0.5)
+finally:
+    server.terminate()
+assert answers[0]["prediction"] == "1" and server.wait() == 0
+PYTHON
+echo "trained, predicted and served from the wheel"
