@@ -42,7 +42,8 @@ class Pooled(DenseOp[Problem]):
         if backend != "cpu":
             return super().launch_narrow(p, backend, mixed)
         # 16 bits are faster in PyTorch, so the CPU's kernel takes them only by name, in fp32.
-        (out,) = self.launch(self.problem(*map(native.in_fp32, self.checked(p, mixed))), backend)
+        wide: list[Any] = [native.in_fp32(x) for x in self.checked(p, mixed)]
+        (out,) = self.launch(Problem(*wide), backend)
         return (out if mixed else out.to(p.input.dtype),)
 
     def in_pytorch(self, p: Problem, chosen: str, named: str | None) -> Tensors:
