@@ -186,7 +186,7 @@ class Window {
     for (int lane = 0; lane < kLanes; ++lane)
       own.starts[lane] = std::clamp<int64_t>(head_.reach(tile_.tokens[i + lane]).first - first, 0,
                                              count - own.each);
-    return each <= 2 * head_.band && count * pitch < size;
+    return each <= 3 * head_.band / 2 + 2 && count * pitch < size;
   }
 
   bool find_slots(int i) {
