@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from bayesian_transformer._common.modes import evaluating
 
 Classify = Callable[[Tensor, Tensor | None], Tensor]  # embeddings and their mask, to logits
+Losses = Callable[[Tensor, Tensor], Tensor]  # logits and labels, to each row's loss
 _LOSS_SCALE = 256.0  # keeps fp16 gradients from underflowing
+_CROSS_ENTROPY = partial(nn.functional.cross_entropy, reduction="none")
 
 
 @torch.compiler.disable
@@ -20,6 +23,7 @@ def adversarial_shift(
     real: Tensor | None,
     labels: Tensor,
     norm: float,
+    losses: Losses = _CROSS_ENTROPY,
 ) -> Tensor:
     """What to add to (B, n, d) embeddings to move every second text up its loss's gradient.
 
@@ -31,7 +35,7 @@ def adversarial_shift(
         return shift
     with _probing(model):
         logits = classify(probe, None if real is None else real[rows]).float()
-        loss = nn.functional.cross_entropy(logits, labels[rows], reduction="sum")
+        loss = losses(logits, labels[rows]).sum()
         (slope,) = torch.autograd.grad(_LOSS_SCALE * loss, probe)
     slope = slope.to(torch.promote_types(x.dtype, torch.float32))
     length = torch.linalg.vector_norm(slope, dim=(1, 2), keepdim=True)

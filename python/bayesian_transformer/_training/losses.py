@@ -57,16 +57,17 @@ def uncertainty_loss(
             f"{tuple(estimate.shape)}"
         )
     if target.dim() == 1:
-        deviance = _deviance(estimate, target)
+        deviance = poisson_deviance(estimate, target)
         return deviance if reduction == "none" else deviance.sum() / max(len(deviance), 1)
     real = estimate > 0
     target = torch.where(real, target, 0)
-    of_samples = _deviance(scores["aleatoric"], target.sum(1) / real.sum(1).clamp(min=1))
-    deviance = torch.where(real, _deviance(estimate, target) + of_samples.unsqueeze(1), 0)
+    of_samples = poisson_deviance(scores["aleatoric"], target.sum(1) / real.sum(1).clamp(min=1))
+    deviance = torch.where(real, poisson_deviance(estimate, target) + of_samples.unsqueeze(1), 0)
     return deviance if reduction == "none" else deviance.sum() / real.sum().clamp(min=1)
 
 
-def _deviance(estimate: Tensor, target: Tensor) -> Tensor:
+def poisson_deviance(estimate: Tensor, target: Tensor) -> Tensor:
+    """Its mean is least where `estimate` is the expected value of `target`."""
     if validate.is_readable(target) and (target < 0).any():
         raise ValueError(f"losses holds {target.min().item()}; expected no negative value")
     estimate, target = estimate + _FLOOR, target.to(estimate.dtype)

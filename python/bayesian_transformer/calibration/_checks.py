@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayesian_transformer._common import validate
+
 
 def require(name: str) -> ModuleType:
     try:
@@ -30,6 +32,12 @@ def tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
 def doubles(name: str, value: Any) -> Tensor:
     """As float64 on the CPU. It moves before the cast, since MPS has no float64."""
     return tensor(name, value.cpu() if isinstance(value, Tensor) else value, torch.float64)
+
+
+def fraction(name: str, value: float) -> float:
+    if not 0 < validate.number(name, value, 0, 1) < 1:
+        raise ValueError(f"{name} is {value}; expected a number strictly between 0 and 1")
+    return float(value)
 
 
 def probs_and_labels(probs: Any, labels: Any) -> tuple[Tensor, Tensor]:

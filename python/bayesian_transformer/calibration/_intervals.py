@@ -47,15 +47,20 @@ def fit_intervals(
     _checks.check_finite("predictions", predictions)
     _checks.check_finite("targets", targets)
     scores, share = _scores(uncertainty, predictions), Fraction(str(float(coverage)))
-    rank = math.ceil((len(scores) + 1) * share)
-    if rank > len(scores):
+    if len(scores) < (fewest := fewest_rows(coverage)):
         raise ValueError(
-            f"a coverage of {coverage} needs at least {math.ceil(share / (1 - share))} rows, "
-            f"got {len(scores)}"
+            f"a coverage of {coverage} needs at least {fewest} rows, got {len(scores)}"
         )
+    rank = math.ceil((len(scores) + 1) * share)
     floor = _FLOOR * scores.mean().item() or 1.0
     factor = ((targets - predictions).abs() / (scores + floor)).kthvalue(rank).values.item()
     return IntervalRule(factor, floor, float(coverage))
+
+
+def fewest_rows(coverage: float) -> int:
+    """With fewer, only an infinite interval has that coverage."""
+    share = Fraction(str(float(coverage)))
+    return math.ceil(share / (1 - share))
 
 
 def _scores(uncertainty: Any, predictions: Tensor) -> Tensor:

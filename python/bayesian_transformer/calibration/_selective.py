@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bayesian_transformer._common import validate
 from bayesian_transformer.calibration import _checks
 
 _CANDIDATES = 20
@@ -68,9 +67,9 @@ def review_threshold(
     be guaranteed, it warns and sends everything to review.
     """
     uncertainty, errors = _checks.uncertainty_and_errors(uncertainty, errors)
-    max_error_rate = _fraction("max_error_rate", max_error_rate)
+    max_error_rate = _checks.fraction("max_error_rate", max_error_rate)
     # Split among the candidates, so that all their bounds hold at once and any may be picked.
-    miss = (1 - _fraction("confidence", confidence)) / _CANDIDATES
+    miss = (1 - _checks.fraction("confidence", confidence)) / _CANDIDATES
     fewest = math.ceil(math.log(miss) / math.log1p(-max_error_rate))
     for threshold in _candidates(uncertainty, fewest):
         answered = errors[uncertainty < threshold]
@@ -102,9 +101,3 @@ def _upper_bound(wrong: int, n: int, miss: float) -> float:
     if wrong == n:
         return 1.0
     return float(_checks.require("scipy.stats").beta.isf(miss, wrong + 1, n - wrong))
-
-
-def _fraction(name: str, value: float) -> float:
-    if not 0 < validate.number(name, value, 0, 1) < 1:
-        raise ValueError(f"{name} is {value}; expected a number strictly between 0 and 1")
-    return float(value)

@@ -104,10 +104,10 @@ def _search_temperature(loss: Callable[[float], float], scale: float) -> float:
 
     grid, losses = scan(_SHARP * scale, _FLAT * scale, _COARSE_POINTS)
     if losses[0] <= min(losses) + 1e-12:
-        _warn("no row has every pass wrong", "the temperature is left at 1", stacklevel=5)
+        _warn("no row has every pass wrong", "the temperature is left at 1", stacklevel=6)
         return 1.0
     if losses[-1] == min(losses):
-        _warn(*_CHANCE, stacklevel=5)
+        _warn(*_CHANCE, stacklevel=6)
         return grid[-1]
     for _ in range(_ZOOMS):
         at = losses.index(min(losses))

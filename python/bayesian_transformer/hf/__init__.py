@@ -4,10 +4,12 @@ from bayesian_transformer.hf._convert.convert import convert
 from bayesian_transformer.hf._models.callback import TemperatureAnnealingCallback
 from bayesian_transformer.hf._models.classifier import BayesianTransformerForSequenceClassification
 from bayesian_transformer.hf._models.config import BayesianTransformerConfig
+from bayesian_transformer.hf._predict.retask import for_tasks
 
 __all__ = [
     "BayesianTransformerConfig",
     "BayesianTransformerForSequenceClassification",
     "TemperatureAnnealingCallback",
     "convert",
+    "for_tasks",
 ]

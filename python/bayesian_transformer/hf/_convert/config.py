@@ -42,12 +42,14 @@ class BayesianBertConfig(_Converted, BertConfig):
     model_type = "bayesian-bert"
     bayesian_format_version: int = FORMAT_VERSION
     bayesian_attention: dict[str, Any] | None = None
+    tasks: Any = None
 
 
 class BayesianDistilBertConfig(_Converted, DistilBertConfig):
     model_type = "bayesian-distilbert"
     bayesian_format_version: int = FORMAT_VERSION
     bayesian_attention: dict[str, Any] | None = None
+    tasks: Any = None
 
 
 def layer_config(config: Any) -> BayesianLayerConfig:

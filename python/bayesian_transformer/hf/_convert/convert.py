@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import nn
 
+from bayesian_transformer.hf._convert.base import is_ours
 from bayesian_transformer.hf._convert.config import SETTINGS, layer_config
-from bayesian_transformer.hf._convert.models import CONVERTED_CLASSES, is_ours
+from bayesian_transformer.hf._convert.models import CONVERTED_CLASSES
 
 
 def convert(model: nn.Module, **settings: Any) -> Any:
@@ -29,7 +30,7 @@ def convert(model: nn.Module, **settings: Any) -> Any:
 
 
 def _config(source: Any, config_class: Any, settings: dict[str, Any]) -> Any:
-    values = source.to_dict() | {"output_attentions": False}
+    values = source.to_dict() | {"output_attentions": False, "tasks": None}
     del values["model_type"]
     config = config_class(**values)
     config.bayesian_attention = {"use_learned_permutations": False} | settings

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from bayesian_transformer._common import validate
@@ -13,6 +13,7 @@ from bayesian_transformer.hf._models.network import Network
 from bayesian_transformer.hf._models.ngrams import EVEN_MIX, NgramPath, fit_mix, fit_ngrams
 from bayesian_transformer.hf._predict.inputs import Inputs, Rows
 from bayesian_transformer.hf._predict.predictor import Predictor
+from bayesian_transformer.hf._tasks.tasks import Tasks
 
 
 class BayesianTransformerForSequenceClassification(Predictor, Network):
@@ -56,8 +57,7 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
         In `eval()` its logits are then mixed with the transformer's: evenly, until `calibrate`.
         """
         texts = self._read(input_ids=input_ids, attention_mask=attention_mask).ids()
-        classes = self.classifier.out_features
-        path = fit_ngrams(texts, _checks.class_labels(labels, len(texts), classes), classes)
+        path = fit_ngrams(texts, self._tasks.read_any(labels, len(texts)), self._tasks)
         if path is None:
             raise ValueError(
                 f"input_ids has {len(texts)} rows, and no token that is in two of them; expected "
@@ -70,6 +70,10 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
         self.ngrams = path.to(self.device, self.dtype).train(self.training)
         self.config.n_ngrams = len(path.buckets)
         self._forget_calibration()
+
+    def _set_tasks(self, tasks: Tasks, head: nn.Linear) -> None:
+        super()._set_tasks(tasks, head)
+        self.ngrams, self.config.n_ngrams = None, 0
 
     def _forget_calibration(self) -> None:
         super()._forget_calibration()
@@ -85,10 +89,15 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
             "pass_logits": self.ngrams.mixed(scored["pass_logits"], own.unsqueeze(1)),
         }
 
-    def _fit_mix(self, scored: dict[str, Tensor], labels: Any) -> None:
-        if self.ngrams is not None:
-            logits, labels = _checks.logits_and_labels(scored["pass_logits"].mean(1), labels)
-            self.ngrams.mix.copy_(fit_mix(logits, scored["ngram_logits"], labels))
+    def _fit_mix(self, scored: dict[str, Tensor], table: Tensor) -> None:
+        if self.ngrams is None:
+            return
+        both = scored["pass_logits"].mean(1).cpu(), scored["ngram_logits"].cpu()
+        _checks.check_finite("logits", both[0])
+        for task in self._tasks:
+            targets, known = task.targets(table)
+            logits, own = (x[known, task.logits] for x in both)
+            self.ngrams.set_mix(task.logits, fit_mix(logits, own, targets[known], task))
 
     def _read(self, **inputs: Any) -> Inputs:
         """A token's place does not matter here, so all padding goes."""

@@ -11,6 +11,8 @@ from transformers import PreTrainedConfig
 from bayes_kernels._private import limits
 from bayesian_transformer._common import validate
 from bayesian_transformer._layers.config import BayesianLayerConfig
+from bayesian_transformer.hf._tasks import entries
+from bayesian_transformer.hf._tasks.kinds import KINDS, OneClass
 
 FORMAT_VERSION = 2  # 1 had layers of version 1, whose head had d_model hidden units
 _NEAR = 0.85  # the similarity from which an unknown key counts as a typo
@@ -68,10 +70,15 @@ class BayesianTransformerConfig(PreTrainedConfig):
         n_ngrams: int = 0,
         auxiliary_loss_weight: float = 0.05,
         uncertainty_loss_weight: float = 0.05,
+        tasks: list[dict[str, Any]] | None = None,
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
     ) -> None:
         _check_other_keys(kwargs)
+        if tasks is not None:
+            keys = entries.config_keys(entries.read_entries(tasks))
+            tasks, kwargs = keys.pop("tasks"), keys | kwargs
+        self.tasks = tasks
         self.vocab_size = vocab_size
         self.pad_token_id = pad_token_id
         self.n_layers = n_layers
@@ -104,7 +111,8 @@ class BayesianTransformerConfig(PreTrainedConfig):
         """The loaders' overrides come through here, and never reach `__init__`."""
         _check_other_keys(kwargs)
         if config_dict.get("format_version") == 1:  # which stored such keys, and ignored them
-            config_dict = {key: x for key, x in config_dict.items() if key not in _OUR_NAMES}
+            ignored = {*_OUR_NAMES, "tasks"}
+            config_dict = {key: x for key, x in config_dict.items() if key not in ignored}
         return super().from_dict(config_dict, **kwargs)
 
 
@@ -113,7 +121,7 @@ def _refuse_near_misses(given: dict[str, Any]) -> None:
     config = BayesianTransformerConfig
     known = [*inspect.signature(config.__init__).parameters, *config.attribute_map, "num_labels"]
     for key in given:
-        if key not in known and not key.endswith("_token_id"):
+        if key not in known and key != "task" and not key.endswith("_token_id"):
             for nearest in difflib.get_close_matches(key, known, n=1, cutoff=_NEAR):
                 raise ValueError(f"config has the unknown key {key!r}; did you mean {nearest!r}?")
 
@@ -123,7 +131,7 @@ def _check_other_keys(given: dict[str, Any]) -> None:
     for key in given.keys() & _OUR_NAMES:
         raise ValueError(f"config has the key {key!r}, which is {_OUR_NAMES[key]!r} here")
     if "num_labels" in given:  # before transformers makes a name for each
-        validate.count("num_labels", given["num_labels"], 2)
+        validate.count("num_labels", given["num_labels"])
 
 
 def checked_layer_config(config: BayesianTransformerConfig) -> BayesianLayerConfig:
@@ -133,11 +141,14 @@ def checked_layer_config(config: BayesianTransformerConfig) -> BayesianLayerConf
             f"the saved classifier has format version {config.format_version}, but this release "
             f"reads up to {FORMAT_VERSION}. Upgrade bayes-kernels."
         )
-    if config.problem_type not in (None, "single_label_classification"):
+    if config.problem_type not in (None, *(kind.problem_type for kind in KINDS.values())):
         raise ValueError(
-            f"problem_type is {config.problem_type!r}; expected 'single_label_classification'"
+            f"problem_type is {config.problem_type!r}; expected one of transformers' three"
         )
-    validate.count("num_labels", config.num_labels, 2)
+    one_class = config.problem_type in (None, OneClass.problem_type)
+    validate.count("num_labels", config.num_labels, 2 if one_class else 1)
+    entries.refuse_several_numbers(config)
+    entries.read_config(config)
     validate.count("vocab_size", config.vocab_size)
     for name in ("vocab_size", "n_pairs"):
         size = validate.count(name, getattr(config, name), 0) * validate.count(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from bayesian_transformer._common import distributed, validate
+from bayesian_transformer._common import distributed
 from bayesian_transformer._layers.layer import BayesianExpectationTransformerLayer
 from bayesian_transformer._layers.masks import Masks, read_mask
 from bayesian_transformer._training.adversarial import adversarial_shift
@@ -26,8 +26,11 @@ from bayesian_transformer.hf._models.config import (
 from bayesian_transformer.hf._models.embeddings import WordEmbeddings
 from bayesian_transformer.hf._models.ngrams import NgramPath
 from bayesian_transformer.hf._models.pooling import PoolingLayer
-from bayesian_transformer.hf._predict.inputs import IGNORED_LABEL, check_ids
+from bayesian_transformer.hf._predict.inputs import check_ids
 from bayesian_transformer.hf._predict.predictor import fitted_parts
+from bayesian_transformer.hf._tasks.entries import read_config
+from bayesian_transformer.hf._tasks.head import new_head
+from bayesian_transformer.hf._tasks.tasks import Tasks
 
 _SINCE_VERSION_2 = re.compile(
     r"\.(averaging\.(format_version|spread)|token_head\.\w+|moments\.state)$|^review\.seal$"
@@ -55,6 +58,7 @@ class Network(PreTrainedModel):
     dropout: nn.Dropout
     classifier: nn.Linear
     ngrams: NgramPath | None
+    _tasks: Tasks
     _calibrated_logits: Callable[[Tensor], Tensor]  # from `Predictor`
 
     def __init__(self, config: BayesianTransformerConfig) -> None:
@@ -67,6 +71,7 @@ class Network(PreTrainedModel):
         self.ngrams = None
         for name, part in _new_parts(config).items():
             setattr(self, name, part)
+        self._tasks = read_config(config)
         self.gradient_checkpointing = False  # transformers sets this
         self.register_load_state_dict_post_hook(_record_head_width)
         self.post_init()
@@ -119,7 +124,7 @@ class Network(PreTrainedModel):
         output_hidden_states: bool | None = None,
         inputs_embeds: Tensor | None = None,
     ) -> ClassifierOutput | tuple[Any, ...]:
-        """`logits` (B, classes) from the mean of the passes, and the `loss`.
+        """`logits` (B, num_labels) from the mean of the passes, and the `loss`.
 
         In `eval()`, any n-grams' logits are mixed in, and the fitted temperature applies.
 
@@ -131,20 +136,20 @@ class Network(PreTrainedModel):
         if input_ids is not None or inputs_embeds is None:
             check_ids(input_ids, self.config.vocab_size, dims=2)
         x, masks = self._embed(input_ids, attention_mask, inputs_embeds)
-        if labels is not None:
-            _check_labels(labels, len(x), self.classifier.out_features)
-            labels = labels.flatten().long()
-        if labels is not None and self.training and torch.is_grad_enabled():
-            x = self._made_harder(x, masks, labels)
+        table = None if labels is None else self._tasks.read(labels, len(x))
+        if table is not None and self.training and torch.is_grad_enabled():
+            x = self._made_harder(x, masks, table)
         scored = return_uncertainty or labels is not None
         out = self._encode(self.layers, x, masks, uncertainty=scored)
-        logits, loss = self.classifier(self.dropout(out["hidden_states"])), None
+        logits, deviations = self._tasks.split(self.classifier(self.dropout(out["hidden_states"])))
         if self.ngrams is not None and not self.training:
             logits = self.ngrams.mixed(logits, self.ngrams(input_ids, masks.real))
-        logits = self._calibrated_logits(logits)
-        if labels is not None:
-            loss = self._loss(logits, out["uncertainty"], labels, num_items_in_batch)
-        output = ClassifierOutput(loss, logits, out["uncertainty"] if return_uncertainty else None)
+        logits, loss = self._calibrated_logits(logits), None
+        if labels is not None and table is not None:
+            by_row = self._losses(logits, deviations, out["uncertainty"], table)
+            loss = self._tasks.mean(by_row, labels, num_items_in_batch)
+        uncertainty = out["uncertainty"] if return_uncertainty else None
+        output = ClassifierOutput(loss, self._tasks.in_units(logits), uncertainty)
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return output if as_dict else output.to_tuple()
 
@@ -172,7 +177,7 @@ class Network(PreTrainedModel):
                 f"input_ids, {tuple(ids.shape)}"
             )
 
-    def _made_harder(self, x: Tensor, masks: Masks, labels: Tensor) -> Tensor:
+    def _made_harder(self, x: Tensor, masks: Masks, table: Tensor) -> Tensor:
         if not (norm := self.config.adversarial_norm):
             return x
         if distributed.is_sharded(self.layers[-1]):  # It reshards after any backward pass.
@@ -182,7 +187,8 @@ class Network(PreTrainedModel):
             own = Masks() if real is None else Masks.of_padding(real)
             return self.classifier(self._encode(self.layers, x, own)["hidden_states"])
 
-        return x + adversarial_shift(self.layers, classify, x, masks.real, labels, norm)
+        losses = self._tasks.losses
+        return x + adversarial_shift(self.layers, classify, x, masks.real, table, norm, losses)
 
     def _encode(
         self, layers: Any, x: Tensor, masks: Masks, uncertainty: bool = False, passes: bool = False
@@ -200,25 +206,19 @@ class Network(PreTrainedModel):
             return checkpoint(layer, *inputs, use_reentrant=False)
         return layer(*inputs)
 
-    def _loss(
-        self,
-        logits: Tensor,
-        uncertainty: dict[str, Tensor],
-        labels: Tensor,
-        n_items: Tensor | int | None,
+    def _losses(
+        self, logits: Tensor, deviations: Tensor, uncertainty: dict[str, Tensor], table: Tensor
     ) -> Tensor:
         """Every term is charged per row, so that accumulated batches add up to the large one."""
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         auxiliary = sum(x for layer in self.layers for x in layer.get_auxiliary_losses().values())
-        of_head = uncertainty_loss(uncertainty, logits, reduction="none")
+        expected = self._tasks.expected_losses(logits, deviations)
+        of_head = uncertainty_loss(uncertainty, losses=expected, reduction="none")
         by_row = (
-            nn.functional.cross_entropy(logits, labels, reduction="none")
+            self._tasks.losses(logits, table, deviations if self.training else None)
             + self.config.uncertainty_loss_weight * of_head
             + self.config.auxiliary_loss_weight * auxiliary
         )
-        counted = labels != IGNORED_LABEL
-        divisor = counted.sum() if n_items is None else torch.as_tensor(n_items).to(labels.device)
-        return (by_row * counted).sum() / divisor.clamp(min=1)
+        return by_row * ~table.isnan().all(1)
 
     def make_optimizer(
         self,
@@ -256,22 +256,8 @@ def _record_head_width(model: Any, _: Any) -> None:
     model.config.loss_head_width = model.layers[-1].config.loss_head_width
 
 
-def _check_labels(labels: Tensor, rows: int, classes: int) -> None:
-    if labels.is_floating_point():
-        raise TypeError(f"labels has dtype {labels.dtype}; expected integer classes")
-    if labels.shape not in ((rows,), (rows, 1)):
-        raise ValueError(f"labels has shape {tuple(labels.shape)}; expected ({rows},)")
-    if validate.is_readable(labels):
-        outside = labels[((labels < 0) | (labels >= classes)) & (labels != IGNORED_LABEL)]
-        if len(outside):
-            raise ValueError(
-                f"labels holds {outside[0].item()}; expected 0 to {classes - 1}, as the config's "
-                f"num_labels is {classes}"
-            )
-
-
 def _new_parts(config: Any) -> nn.ModuleDict:
-    settings = checked_layer_config(config)
+    settings, tasks = checked_layer_config(config), read_config(config)
     earlier = [BayesianExpectationTransformerLayer(settings) for _ in range(config.n_layers - 1)]
     last = PoolingLayer(settings)
     if config.attention_dropout is not None:
@@ -282,10 +268,12 @@ def _new_parts(config: Any) -> nn.ModuleDict:
             "embeddings": WordEmbeddings(config),
             "layers": nn.ModuleList([*earlier, last]),
             "dropout": nn.Dropout(settings.dropout),
-            "classifier": nn.Linear(last.linear1.out_features, config.num_labels),
-            **fitted_parts(config.vocab_size),
+            "classifier": new_head(last.linear1.out_features, tasks),
+            **fitted_parts(config.vocab_size, tasks),
             **(
-                {"ngrams": NgramPath(config.n_ngrams, config.num_labels)} if config.n_ngrams else {}
+                {"ngrams": NgramPath(config.n_ngrams, tasks.width, len(tasks))}
+                if config.n_ngrams
+                else {}
             ),
         }
     )

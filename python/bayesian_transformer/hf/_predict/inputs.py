@@ -11,7 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 from bayesian_transformer._common import validate
 from bayesian_transformer._layers.masks import real_tokens
 
-IGNORED_LABEL = -100  # as in transformers
 _MARKED_SHARE, _FEWEST_MARKED = 0.8, 5
 Rows = Tensor | Sequence[Any]  # what a tokenizer returns: padded or not, as tensors or lists
 _BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids", "attention_mask")

@@ -7,33 +7,31 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from bayesian_transformer._common import validate
-from bayesian_transformer._common.decomposition import decompose_uncertainty
 from bayesian_transformer._common.modes import evaluating
 from bayesian_transformer.calibration import (
+    IntervalRule,
     ReviewThreshold,
     TemperatureScaler,
     _checks,
-    review_threshold,
 )
-from bayesian_transformer.calibration._temperature import fit_to_passes
-from bayesian_transformer.hf._predict.inputs import (
-    IGNORED_LABEL,
-    Inputs,
-    Rows,
-    check_rows,
-    read_row,
-)
-from bayesian_transformer.hf._predict.review import StoredThreshold
+from bayesian_transformer.hf._predict.answers import answers
+from bayesian_transformer.hf._predict.fitting import Levels, fit_rule, fit_temperature
+from bayesian_transformer.hf._predict.inputs import Inputs, Rows, check_rows, read_row
+from bayesian_transformer.hf._predict.review import Rule, StoredThreshold
 from bayesian_transformer.hf._predict.unfamiliarity import TokenCounts
+from bayesian_transformer.hf._tasks.head import new_head
+from bayesian_transformer.hf._tasks.kinds import IGNORED_LABEL, Number
+from bayesian_transformer.hf._tasks.tasks import Tasks
 
 _BATCH_TOKENS = 2048
 
 
-def fitted_parts(vocab_size: int) -> dict[str, nn.Module]:
+def fitted_parts(vocab_size: int, tasks: Tasks) -> dict[str, nn.Module]:
     """The modules that a `Predictor` holds, before anything is fitted."""
+    scalers = [TemperatureScaler() for _ in tasks]
     return {
-        "calibrator": TemperatureScaler(),
-        "review": StoredThreshold(),
+        "calibrator": scalers[0] if len(tasks) == 1 else nn.ModuleList(scalers),
+        "review": StoredThreshold(tasks),
         "token_counts": TokenCounts(vocab_size),
     }
 
@@ -55,9 +53,11 @@ class Predictor(nn.Module):
     config: Any
     device: Any
     dtype: Any
-    calibrator: TemperatureScaler
+    classifier: nn.Linear
+    calibrator: Any  # a TemperatureScaler, or with several tasks a ModuleList of one for each
     review: StoredThreshold
     token_counts: TokenCounts
+    _tasks: Tasks
     _labels_tokens = False  # whether each token gets a class, and not each text
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
@@ -66,15 +66,28 @@ class Predictor(nn.Module):
         self.register_load_state_dict_post_hook(_adopt_threshold)
 
     def _score_batch(self, batch: dict[str, Any], branch_layers: int) -> dict[str, Tensor]:
-        """`logits` (B, ..., C), `pass_logits` (B, k, ..., C) and `layer_uncertainty` (B,)."""
+        """The head's `logits` (B, ..., C) and `pass_logits` (B, k, ..., C); `layer_uncertainty`."""
         raise NotImplementedError
 
     def _mixed(self, scored: dict[str, Tensor]) -> dict[str, Tensor]:
         """A model that has a second source of logits mixes it in here, and fits the mix below."""
         return scored
 
-    def _fit_mix(self, scored: dict[str, Tensor], labels: Any) -> None:
+    def _fit_mix(self, scored: dict[str, Tensor], table: Tensor) -> None:
         pass
+
+    def _new_head(self, features: int, tasks: Tasks) -> nn.Linear:
+        return new_head(features, tasks)
+
+    def _set_tasks(self, tasks: Tasks, head: nn.Linear) -> None:
+        """With nothing calibrated."""
+        self._tasks, self.classifier = tasks, head
+        parts = fitted_parts(0, tasks)
+        for name in ("calibrator", "review"):
+            self.add_module(name, parts[name].to(self.device, self.dtype).train(self.training))
+
+    def _scalers(self) -> list[TemperatureScaler]:
+        return list(self.calibrator) if len(self._tasks) > 1 else [self.calibrator]
 
     def _read(self, **inputs: Any) -> Inputs:
         return Inputs(inputs, self._vocab_size(), getattr(self.config, "pad_token_id", None))
@@ -82,7 +95,11 @@ class Predictor(nn.Module):
     def _calibrated_logits(self, logits: Tensor) -> Tensor:
         """What `forward` returns, so that every route to a probability gives the fitted one."""
         if not self.training:
-            return logits / self.calibrator.temperature.to(logits.device)
+            parts = []
+            for task, scaler in zip(self._tasks.each, self._scalers(), strict=True):
+                own, temperature = logits[..., task.logits], scaler.temperature.to(logits.device)
+                parts.append(own if isinstance(task, Number) else own / temperature)
+            return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
         if logits.requires_grad and validate.is_traced():  # where a hook cannot go
             self._forget_calibration()
         elif logits.requires_grad:
@@ -91,12 +108,27 @@ class Predictor(nn.Module):
 
     def _forget_calibration(self) -> None:
         """For when the weights are about to change. The threshold's seal sees to itself."""
-        self.calibrator.temperature.fill_(1)
+        for scaler in self._scalers():
+            scaler.temperature.fill_(1)
+
+    def _rules(self) -> dict[str, Rule]:
+        return dict(zip((task.name for task in self._tasks), self.review.read(self), strict=False))
+
+    @property
+    def review_thresholds(self) -> dict[str, ReviewThreshold]:
+        """What `fit_review_threshold` chose for each task. Empty unless it still applies."""
+        return {name: rule.threshold for name, rule in self._rules().items()}
 
     @property
     def review_threshold(self) -> ReviewThreshold | None:
-        """What `fit_review_threshold` chose, if it still applies."""
-        return self.review.read(self)
+        """The same for a model with one task, or None."""
+        rules = self.review.read(self)
+        return rules[0].threshold if len(rules) == 1 else None
+
+    @property
+    def interval_rules(self) -> dict[str, IntervalRule]:
+        """The same for each number's interval."""
+        return {name: rule.interval for name, rule in self._rules().items() if rule.interval}
 
     def predict(
         self,
@@ -121,32 +153,43 @@ class Predictor(nn.Module):
             layer_uncertainty: the last layer's own score.
             unfamiliarity: only after `fit_unfamiliarity`.
             needs_review: only after `fit_review_threshold`, with the same `branch_layers`.
+            tasks: only with `config.tasks`. By name, each task's `probs`, `uncertainty` and
+                `needs_review`, which are at the top level only if there is one task. A number has
+                `value` for `probs`, its deviation as `uncertainty`, and with `needs_review` the
+                ends `low` and `high`: all in its own units, as float64.
         """
         masks = {"attention_mask": attention_mask, "token_type_ids": token_type_ids}
         texts = self._read(input_ids=input_ids, **masks, **inputs)
         out: dict[str, Any] = self._mixed(self._score(texts, batch_tokens, branch_layers))
-        out |= self._calibrated(out["pass_logits"])
         blank = self._blank(texts)
+        fitted_for = getattr(self.config, "review_branch_layers", 1)
+        rules = self._rules() if branch_layers == fitted_for else {}
+        real = texts.real() if self._labels_tokens else None
+        by_task = {
+            task.name: answers(task, scaler, rules.get(task.name), out, blank, real)
+            for task, scaler in zip(self._tasks, self._scalers(), strict=True)
+        }
+        out.pop("pass_deviations", None)
+        out = {name: self._tasks.in_units(x) if "logits" in name else x for name, x in out.items()}
         if self.token_counts.tokens.any():
             out["unfamiliarity"] = self.token_counts(texts.ids()).masked_fill(blank, 1)
-        real = texts.real().to(self.device) if self._labels_tokens else True
-        out["uncertainty"] = {name: x * real for name, x in out["uncertainty"].items()}
-        threshold = self.review_threshold
-        if threshold and branch_layers == getattr(self.config, "review_branch_layers", 1):
-            doubtful = threshold.needs_review(out["uncertainty"]["total"])
-            out["needs_review"] = doubtful & real if self._labels_tokens else doubtful | blank
-        return out
+        if len(by_task) == 1:
+            out |= by_task[self._tasks[0].name]
+        return out | {"tasks": by_task} if self._tasks.named else out
 
-    def calibrate(self, input_ids: Rows | None = None, *, labels: Rows, **inputs: Any) -> float:
+    def calibrate(self, input_ids: Rows | None = None, *, labels: Rows, **inputs: Any) -> Any:
         """Fits and returns the temperature of `predict`, on texts that were not trained on.
 
         It first fits the mix with any n-grams. It forgets the review threshold, which was chosen
-        for the old temperature.
+        for the old temperature. With several tasks it returns a dict, by name.
         """
-        passes, labels, _ = self._labelled(labels, True, input_ids=input_ids, **inputs)
-        fit_to_passes(self.calibrator, passes, labels)
+        scored, table, _ = self._labelled(labels, input_ids=input_ids, **inputs)
+        self._fit_mix(scored, table)
+        scored = self._mixed(scored)
+        for task, scaler in zip(self._tasks, self._scalers(), strict=True):
+            fit_temperature(task, scaler, scored, table)
         self.review.clear()
-        return self.calibrator.temperature.item()
+        return self._by_task([scaler.temperature.item() for scaler in self._scalers()])
 
     def fit_review_threshold(
         self,
@@ -155,26 +198,32 @@ class Predictor(nn.Module):
         labels: Rows,
         max_error_rate: float,
         confidence: float = 0.95,
+        coverage: float = 0.9,
         **inputs: Any,
-    ) -> ReviewThreshold:
+    ) -> Any:
         """Sets which texts `predict` marks `needs_review`: see `calibration.review_threshold`.
 
-        The texts must not have been used to train, tune or calibrate.
+        The texts must not have been used to train, tune or calibrate. A number gets an interval of
+        that `coverage`, and its most uncertain `max_error_rate` of texts go to review.
+        It returns the `ReviewThreshold`, or with several tasks a dict of them.
         """
-        passes, labels, text = self._labelled(labels, False, input_ids=input_ids, **inputs)
+        given = (max_error_rate, confidence, coverage)
+        levels = Levels(*map(_checks.fraction, Levels._fields, given))
+        scored, table, text = self._labelled(labels, input_ids=input_ids, **inputs)
         if self._labels_tokens:  # The bound needs independent rows, which a text's tokens are not.
             picked = _one_of_each(text)
-            passes, labels = passes[picked], labels[picked]
+            scored, table = {"pass_logits": scored["pass_logits"][picked]}, table[picked]
         self._learn_markers(self._read(input_ids=input_ids, **_of_model(inputs)))
-        out = self._calibrated(passes)
-        probs, classes = _checks.probs_and_labels(out["probs"], labels)
-        errors = probs.argmax(1) != classes
-        chosen = review_threshold(
-            out["uncertainty"]["total"], errors, max_error_rate, confidence=confidence
-        )
-        self.review.write(chosen, self)
+        scored, rules = self._mixed(scored), []
+        for task, scaler in zip(self._tasks, self._scalers(), strict=True):
+            rules.append(fit_rule(task, scaler, scored, table, levels))
+        self.review.write(rules, self)
         self.config.review_branch_layers = int(inputs.get("branch_layers", 1))
-        return chosen
+        return self._by_task([rule.threshold for rule in rules])
+
+    def _by_task(self, values: list[Any]) -> Any:
+        names = [task.name for task in self._tasks]
+        return values[0] if len(values) == 1 else dict(zip(names, values, strict=True))
 
     def fit_unfamiliarity(
         self,
@@ -229,38 +278,32 @@ class Predictor(nn.Module):
             padded = [nn.functional.pad(x, (0, 0, 0, real.shape[1] - x.shape[-2])) for x in parts]
             kept = real[:, None, :, None] if name == "pass_logits" else real[:, :, None]
             out[name] = torch.cat(padded)[restore].where(kept, 0)
+        if self._tasks.numbers:
+            out["logits"] = self._tasks.split(out["logits"])[0]
+            out["pass_logits"], out["pass_deviations"] = self._tasks.split(out["pass_logits"])
         return out
 
-    def _calibrated(self, passes: Tensor) -> dict[str, Any]:
-        # Passes can be so close that fp32 would round the difference of their entropies to noise.
-        probs = self.calibrator(passes.cpu().double()).softmax(-1)
-        uncertainty = decompose_uncertainty(probs, dim=1)
-        return {
-            "probs": probs.mean(1).to(passes),
-            "uncertainty": {name: x.to(passes) for name, x in uncertainty.items()},
-        }
-
     def _labelled(
-        self,
-        labels: Any,
-        fit_mix: bool,
-        batch_tokens: int = _BATCH_TOKENS,
-        branch_layers: int = 1,
-        **inputs: Any,
-    ) -> tuple[Tensor, Any, Tensor]:
-        """Each labelled text's or token's `pass_logits` (M, k, C), label, and text's number."""
+        self, labels: Any, batch_tokens: int = _BATCH_TOKENS, branch_layers: int = 1, **inputs: Any
+    ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """The scores, the table of labels, and the text's number: by text, or by labelled token."""
         texts = self._read(**inputs)
         if not self._labels_tokens:
             scored = self._score(texts, batch_tokens, branch_layers)
-            if fit_mix:
-                self._fit_mix(scored, labels)
-            return self._mixed(scored)["pass_logits"], labels, torch.arange(len(texts))
+            return scored, self._table(labels, scored), torch.arange(len(texts))
         rows = [read_row("labels", row) for row in labels]
         check_rows("labels", rows, texts.lengths)
         labels = pad_sequence(rows, batch_first=True) if rows else torch.zeros(0, 0)
         counted = texts.real() & (labels != IGNORED_LABEL)
         passes = self._score(texts, batch_tokens, branch_layers)["pass_logits"].cpu()
-        return passes.transpose(1, 2)[counted], labels[counted], counted.nonzero()[:, 0]
+        scored = {"pass_logits": passes.transpose(1, 2)[counted]}
+        return scored, self._table(labels[counted], scored), counted.nonzero()[:, 0]
+
+    def _table(self, labels: Any, scored: dict[str, Tensor]) -> Tensor:
+        rows = len(scored["pass_logits"])
+        if not rows and not self._tasks.named:
+            raise ValueError("input_ids has no labelled row; expected some held-out texts")
+        return self._tasks.read_any(labels, rows)
 
 
 def _of_model(inputs: dict[str, Any]) -> dict[str, Any]:
