@@ -21,8 +21,8 @@ from bayes_kernels._runtime.files import write_json
 from bayesian_transformer import calibration, parameter_groups
 from bayesian_transformer._common.decomposition import decompose_uncertainty
 from bayesian_transformer._data.errors import DataError
+from bayesian_transformer._data.tables import open_table, source_name
 from bayesian_transformer.hf import convert
-from benchmarks._imdb.sources import load_split, source_name
 from benchmarks._order_statistics import estimate, resamples
 from benchmarks._output import OUTPUT
 
@@ -31,8 +31,9 @@ Batches = list[dict[str, Tensor]]
 
 def load_batches(args: argparse.Namespace, split: str, size: int) -> Batches:
     """`size` shuffled reviews, half of each label."""
-    reviews = load_split(args.data, split, "--data")
-    texts, labels = list(reviews["text"]), np.array(list(reviews["label"]))
+    table = open_table(args.data, split=split)
+    reviews = [row for batch in table.batches() for row in batch.to_pylist()]
+    texts, labels = [x["text"] for x in reviews], np.array([int(x["label"]) for x in reviews])
     rng = np.random.default_rng(args.seed)
     halves = [rng.choice(np.flatnonzero(labels == y), size // 2, replace=False) for y in (0, 1)]
     chosen = rng.permutation(np.concatenate(halves))

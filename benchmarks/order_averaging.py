@@ -26,9 +26,9 @@ if not __package__:  # Run as a script: make `benchmarks` importable.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from bayes_kernels._runtime.files import write_json
+from bayesian_transformer._data.tables import source_name
 from bayesian_transformer.order_averaging import average_over_orders
 from benchmarks import _order_statistics as stats
-from benchmarks._imdb.sources import source_name
 from benchmarks._output import OUTPUT
 
 ANSWERS = [" negative", " positive"]

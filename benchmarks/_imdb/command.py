@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from bayesian_transformer._data.errors import DataError
+from bayesian_transformer._data.tables import source_name
 from benchmarks._imdb.data import add_data_arguments
-from benchmarks._imdb.sources import source_name
 from benchmarks._output import OUTPUT
 
 

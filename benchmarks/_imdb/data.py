@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayesian_transformer._data.columns import text_column
 from bayesian_transformer._data.errors import DataError
+from bayesian_transformer._data.tables import source_name
 from bayesian_transformer._data.texts import Texts
-from benchmarks._imdb.columns import Request
-from benchmarks._imdb.labels import number_classes
-from benchmarks._imdb.sources import read_split, source_name
+from benchmarks._imdb.rows import number_classes, open_split, read_split, read_texts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,33 +33,33 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", default="google-bert/bert-base-uncased", help="a hub name or a folder")
     add("--text-column", help="the column of texts, if it is not found by itself")
     add("--label-column", help="the column of labels, if it is not found by itself")
-    add("--encoding", default="utf-8", help="of files that are not Unicode, such as cp1252")
+    add("--encoding", default="utf-8", help="of files that are not UTF-8, such as cp1252")
     add("--test-split", default="test", help="the split to score, such as validation")
     add("--drop-unlabelled", action="store_true", help="leave out the rows that have no label")
 
 
 def load_corpus(args: argparse.Namespace) -> Corpus:
     """Both splits of `--data`, in file order."""
-    try:
-        "text".encode(args.encoding)
-    except LookupError as error:
-        raise DataError(f"--encoding {args.encoding!r} is unknown; try cp1252 or cp932") from error
-    request = Request("--data", True, args.text_column, args.label_column, args.encoding)
-    tables = [read_split(args.data, split, request) for split in ("train", args.test_split)]
-    classes, splits, test_rows = number_classes(tables[0], tables[1], args.drop_unlabelled)
+    options = args.text_column, args.label_column, args.encoding
+    splits = [read_split(args.data, split, *options) for split in ("train", args.test_split)]
+    classes, *rows = number_classes(splits[0], splits[1], args.drop_unlabelled)
     tokenizer = load_tokenizer(args.tokenizer)
     train, test = (
-        Texts(_token_ids(strings, tokenizer), torch.tensor(labels), strings)
-        for strings, labels in splits
+        Texts(_token_ids(x.texts, tokenizer), torch.tensor(x.labels), x.texts) for x in rows
     )
     name = source_name(args.data)
-    return Corpus(name, train, test, classes, tokenizer, _fingerprint(train, test), test_rows)
+    return Corpus(name, train, test, classes, tokenizer, _fingerprint(train, test), rows[1].rows)
 
 
 def load_outside(source: str, split: str, tokenizer: Any, option: str = "--shift") -> list[Tensor]:
     """The texts of one split, or of one file, in order. They need no labels."""
-    tables = read_split(source, split, Request(option, labelled=False))
-    return _token_ids([text for table in tables for text in table.texts], tokenizer)
+    table = open_split(source, split, option)
+    try:
+        column = text_column(table, None)
+    except DataError as error:  # --text-column is for --data alone.
+        cause = str(error).split(". Name the column")[0]
+        raise DataError(f"{cause}. Name the column of texts 'text' for {option}") from error
+    return _token_ids(read_texts(table, column), tokenizer)
 
 
 def load_tokenizer(name: str) -> Any:

@@ -10,10 +10,10 @@ from typing import Any
 from bayes_kernels._runtime.files import atomic_path, write_json
 from bayes_kernels._tools import info
 from bayesian_transformer._data.errors import DataError
+from bayesian_transformer._data.tables import source_name
 from benchmarks._imdb import command, exports, plots, report, shift, summary, timing, use_cases
 from benchmarks._imdb.data import load_corpus, load_outside
 from benchmarks._imdb.recipe import QUICK, make_recipes
-from benchmarks._imdb.sources import source_name
 from benchmarks._imdb.splits import Splits, make_splits
 from benchmarks._imdb.study import LABELS, Outcome, Study
 

@@ -4,11 +4,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import pyarrow
 from safetensors.torch import save_file
 
 from bayesian_transformer._data.errors import DataError
+from bayesian_transformer._data.writing import write_table
 from benchmarks._imdb import networks
-from benchmarks._imdb.predictions import write_predictions
 from benchmarks._imdb.standard import StandardClassifier
 from benchmarks._imdb.study import LABELS, Outcome, Study
 
@@ -23,7 +24,7 @@ def export(study: Study, row: str, outcome: Outcome) -> None:
         "confidence": confidence.tolist(),
         **{f"{name}_uncertainty": x.tolist() for name, x in test.uncertainty.items()},
     }
-    write_predictions(study.output / f"predictions_{row}.csv", columns)
+    write_table(study.output / f"predictions_{row}.csv", [pyarrow.record_batch(columns)])
     if row in networks.NAMES:
         _save_model(study, row, outcome)
 

@@ -1,52 +1,20 @@
-"""Reading the benchmarks' data: each form gives the clean result, or a message with the cure."""
+"""From the benchmarks' options to a corpus. tests/workflow has the forms of files."""
 
 import argparse
-import csv
-import gzip
-import io
 import json
 
-import numpy as np
 import pytest
 import torch
 
+from benchmarks._imdb import data
 from tests.transformer.hf.toy import WORDS, make_tokenizer
+from tests.workflow.files import CSV, LABELS, STRINGS, TEXTS, delimited, parquet, write
 
 datasets = pytest.importorskip("datasets")
-
-import pandas as pd  # noqa: E402
-
-from benchmarks._imdb import data  # noqa: E402
-from benchmarks._imdb.predictions import write_predictions  # noqa: E402
-
-TEXTS = ['"bad" w1, café; w2', "NA", "007", "good\nw3", "null", "good<br />w4"]
-STRINGS = [*TEXTS[:5], "good w4"]
-LABELS = [0, 0, 0, 1, 1, 1]
-COLUMNS = {"text": TEXTS, "label": LABELS}
-FRAME = pd.DataFrame(COLUMNS)
-
-
-def table(header=("text", "label"), labels=LABELS, texts=TEXTS, **dialect):
-    file = io.StringIO()
-    rows = [header, *zip(texts, labels, strict=True)]
-    csv.writer(file, **{"lineterminator": "\n"} | dialect).writerows(rows)
-    return file.getvalue()
-
-
-def parquet(labels=LABELS, names=None):
-    rows, file = datasets.Dataset.from_dict({"text": TEXTS, "label": labels}), io.BytesIO()
-    if names:
-        rows = rows.cast_column("label", datasets.ClassLabel(names=names))
-    rows.to_parquet(file)
-    return file.getvalue()
 
 
 def both(suffix, content):
     return {f"train.{suffix}": content, f"test.{suffix}": content}
-
-
-CSV = table()
-JSONL = FRAME.to_json(orient="records", lines=True)
 
 
 @pytest.fixture(scope="module")
@@ -70,12 +38,6 @@ def folder(tmp_path):
     return tmp_path / "reviews [é]"
 
 
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-
-
 @pytest.fixture
 def load(shared, folder):
     def load(files, *options):
@@ -95,49 +57,8 @@ def assert_clean(corpus, classes=("0", "1")):
         assert [WORDS[i] for i in texts.ids[5]] == ["[CLS]", "good", "w4", "[SEP]"]
 
 
-FORMS = {
-    "parquet": ("parquet", FRAME.to_parquet()),
-    "parquet with an index": ("parquet", FRAME.set_axis(list("abcdef")).to_parquet()),
-    "categorical": ("parquet", FRAME.astype({"text": "category"}).to_parquet()),
-    "csv": ("CSV", CSV),
-    "gzip": ("csv.gz", gzip.compress(CSV.encode())),
-    "tsv": ("tsv", table(delimiter="\t")),
-    "bom and crlf": ("csv", "\ufeff" + CSV.replace("\n", "\r\n")),
-    "utf-16": ("txt", table(delimiter="\t").encode("utf-16")),
-    "decomposed accent": ("csv", CSV.replace("é", "e\u0301")),
-    "semicolons": ("csv", "sep=;\n" + table(delimiter=";", quoting=csv.QUOTE_ALL)),
-    "titles": ("csv", "Reviews,\nCategory,Films\n,\n" + CSV),
-    "empty rows": ("csv", CSV.replace("NA,", "\n  \n,\nNA,") + ",\n,\n\n"),
-    "padding": ("csv", table((" Text ", "LABEL "), [f" {y} " for y in LABELS])),
-    "joined files": ("csv", CSV.replace("null,", "\ufefftext,label\nnull,")),
-    "index": ("csv", FRAME.to_csv()),
-    "known names": ("csv", FRAME.set_axis(["Review", "Sentiment"], axis=1).assign(a=1).to_csv()),
-    "the other column": ("csv", FRAME.rename(columns={"text": "Kritik"}).to_csv()),
-    "jsonl": ("jsonl", JSONL),
-    "lines in json": ("json.gz", gzip.compress(JSONL.encode())),
-    "lists": ("json", json.dumps(COLUMNS)),
-    **{x: ("json", FRAME.to_json(orient=x)) for x in ("records", "columns", "split", "table")},
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_file_forms(load, form):
-    assert_clean(load(both(*FORMS[form])))
-
-
-HALVES = [FRAME[:2].to_csv(), FRAME[2:].to_csv()]
-LAYOUTS = {
-    "words": {"imdbTrain.csv": CSV, "imdb_test.jsonl": JSONL, "contest.csv": "", "val.csv": ""},
-    "shards": {"train-2.csv": HALVES[0], "train-10.csv": HALVES[1], "test.csv": CSV},
-    "folders": {"train/a.csv": HALVES[0], "train/b.csv": HALVES[1], "test/a.csv": CSV},
-    "hub clone": {f"plain/{x}-00000-of-00001.csv": CSV for x in ("train", "test", "unsupervised")},
-    "clutter": both("csv", CSV) | {"train.xlsx": "", "._train.csv": "", "out/train.json": ""},
-}
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(load, layout):
-    corpus = load(LAYOUTS[layout])
+def test_splits_in_two_formats(load):
+    corpus = load({"imdbTrain.csv": CSV, "imdb_test.parquet": parquet(), "val.csv": ""})
     assert_clean(corpus)
     assert corpus.name == "reviews [é]"
 
@@ -150,31 +71,12 @@ def test_acl_imdb_folder(load):
     assert_clean(load(files), ["neg", "pos"])
 
 
-def test_saved_dataset(load, folder):
-    rows = datasets.Dataset.from_dict(COLUMNS)
-    datasets.DatasetDict(train=rows, test=rows).save_to_disk(folder.with_name("saved"))
-    assert_clean(load({}, "--data", str(folder.with_name("saved"))))
-
-
-@pytest.mark.parametrize(
-    ("labels", "classes"),
-    [
-        ([1, 1, 1, 2, 2, 2], ["1", "2"]),
-        ([9, 9, 9, 10, 10, 10], ["9", "10"]),
-        (["-1", "-1", "-1", "+1", "1", "+1"], ["-1", "1"]),
-        (["0.0", "0", "0,0", "1.0", "1e0", "\uff11"], ["0", "1"]),
-        ([False, "FALSE", False, True, True, "true"], ["False", "True"]),
-        (["neg", " NEG", "neg", "Pos ", "Pos", "pos"], ["neg", "Pos"]),
-        (["EU"] * 3 + ["NA"] * 3, ["EU", "NA"]),
-    ],
-)
-def test_label_forms(load, labels, classes):
-    assert_clean(load(both("csv", table(labels=labels))), classes)
-
-
 def test_a_class_that_test_lacks_keeps_the_numbering(load):
     corpus = load(
-        {"train.csv": table(labels="ccaabb"), "test.csv": table(labels="cb", texts=TEXTS[:2])}
+        {
+            "train.csv": delimited(labels="ccaabb"),
+            "test.csv": delimited(labels="cb", texts=TEXTS[:2]),
+        }
     )
     assert corpus.classes == ["a", "b", "c"]
     assert corpus.train.labels.tolist() == [2, 2, 0, 0, 1, 1]
@@ -185,7 +87,7 @@ def test_a_class_that_test_lacks_keeps_the_numbering(load):
 def test_class_label_names_keep_their_order(load, test):
     files = {
         "numbers": {"test.csv": CSV},
-        "names": {"test.csv": table(labels=["World"] * 3 + ["Sports"] * 3)},
+        "names": {"test.csv": delimited(labels=["World"] * 3 + ["Sports"] * 3)},
         "reversed": {"test.parquet": parquet(LABELS[::-1], ["Sports", "World"])},
     }[test]
     corpus = load({"train.parquet": parquet(names=["World", "Sports"]), **files})
@@ -193,16 +95,10 @@ def test_class_label_names_keep_their_order(load, test):
 
 
 def test_named_columns_and_encoding(load):
-    content = table(("Kritik", "Note"))
-    files = {"train.csv": content.encode("cp1252"), "test.csv": content}
+    content = delimited(("Kritik", "Note"))
+    files = {"train.csv": content.encode("cp1252"), "test.csv": content.encode("cp1252")}
     options = ["--text-column", "kritik", "--label-column", "Note", "--encoding", "cp1252"]
     assert_clean(load(files, *options))
-
-
-@pytest.mark.parametrize("texts", [['"bad w1', 'w2"', "w3", "w4"], ['"bad" w1', "w2", '"', "w4"]])
-def test_quotes_in_an_unquoted_tsv_are_text(load, texts):
-    content = "text\tlabel\n" + "".join(f"{x}\t{row % 2}\n" for row, x in enumerate(texts))
-    assert load(both("tsv", content)).train.strings == texts
 
 
 def test_odd_json_texts_are_kept(load, caplog):
@@ -221,34 +117,18 @@ def test_unlabelled_rows_are_left_out_only_on_request(load, caplog):
 
 
 REFUSED = [
-    ({"train.csv": CSV.encode("cp1252")}, "train.csv is not utf-8.*--encoding"),
-    ({"train.csv": "text,label".encode("utf-16-le")}, "train.csv is not utf-8.*utf-16-le"),
-    ({"train.xlsx": b"PK\x03\x04"}, "train.xlsx is a workbook.*CSV"),
-    ({"train.csv": b"PK\x03\x04\xff"}, "train.csv is a workbook"),
-    ({"train.csv": "\n"}, "train.csv is empty"),
     ({"train.csv": "text,label\n"}, "train.csv has no rows"),
     ({"train.csv": "text,label\n,0\n,1\n"}, "train.csv has only empty texts"),
-    ({"train.csv": table(("a", "b"))}, r"train.csv has the columns \['a', 'b'\].*--text-column"),
-    ({"train.csv": "w1,0\nw2,1\n"}, "add a header row"),
-    ({"train.csv": "date,label\n2024-01-01,0\n"}, "'date' holds no words"),
-    ({"train.csv": "text,class,topic\nw1,0,1\n"}, "clearly the label.*--label-column"),
-    ({"train.csv": "text,label,label\nw1,0,1\n"}, "several columns named 'label'"),
-    ({"train.csv": CSV + "w1, w2,1\n"}, "train.csv, line 9 has 3 cell.*double quotes"),
-    ({"train.csv": CSV + '"w1,1\nw2,0\n'}, "train.csv, line 9 has a stray or unclosed quote"),
     ({"train.csv": CSV + "w1,NA\n"}, r"train.csv, line 9 has no label \('NA'\)"),
     ({"train.csv": CSV + "Total,3\n"}, "line 9 is the only training row with the label '3'"),
-    ({"train.csv": table(labels="aaaaaa")}, r"train.csv has only the class \['a'\]"),
-    ({"train.csv": table(labels="aaabbb")}, "test.csv, line 2 has the label '0', which no train"),
-    ({"train.csv": table(labels=[""] * 6)}, "train.csv has no labels"),
+    ({"train.csv": delimited(labels="aaaaaa")}, r"train.csv has only the class \['a'\]"),
+    (
+        {"train.csv": delimited(labels="aaabbb")},
+        "test.csv, line 2 has the label '0'.*no train",
+    ),
+    ({"train.csv": delimited(labels=[""] * 6)}, "train.csv has no labels"),
     ({"train.parquet": parquet([0, 0, -1, -1, 1, 1], ["a", "b"])}, "parquet, row 3 has no label"),
-    ({"train.jsonl": JSONL + "{oops}"}, "train.jsonl is not valid JSON.*line 7"),
-    ({"train.jsonl": JSONL + "\n[1]"}, r"train.jsonl, line 8 is \[1\]; expected an object"),
-    ({"train.jsonl": '{"text": "w1", "label": [0, 1]}'}, r"line 1 has the label \[0, 1\]"),
-    ({"train.csv.gz": gzip.compress(CSV.encode())[:-9]}, "cannot read .*train.csv.gz"),
-    ({"train.parquet": "version git-lfs"}, "train.parquet as Parquet.*git lfs pull"),
-    ({"train.csv": CSV, "train (1).csv": CSV}, "several candidates for the train split"),
-    ({"train/a.csv": CSV, "train/a.jsonl": JSONL}, "train mixes the formats"),
-    ({"train/pos/a.pdf": "w1"}, "a.pdf is not a .txt file"),
+    ({"train.jsonl": '{"text": "w1", "label": [0, 1]}'}, "line 1 has the labels"),
     ({"all.csv": CSV}, r"no train split: it holds \['all.csv', 'test.csv'\]"),
 ]
 
@@ -262,13 +142,13 @@ def test_refused_files(load, files, message):
 @pytest.mark.parametrize(
     ("option", "value", "message"),
     [
-        ("--data", "stanfordnlp/imdb", "hub is unreachable.*no route.*Pass --data"),
-        ("--data", "{}/absent", "does not exist. Pass --data"),
+        ("--data", "stanfordnlp/imdb", "--data: .*hub is unreachable.*no route"),
+        ("--data", "{}/absent", "--data: .*does not exist"),
         ("--data", "{}/train.csv", "is one file. Pass --data"),
         ("--label-column", "stars", "none is 'stars'"),
-        ("--label-column", "text", "holds no words"),
+        ("--label-column", "text", "none is clearly the text"),
         ("--encoding", "ansi-ish", "--encoding 'ansi-ish' is unknown"),
-        ("--test-split", "validation", "no validation split"),
+        ("--test-split", "validation", "no validation split.*--test-split"),
         ("--tokenizer", "{}", "cannot load the tokenizer"),
     ],
 )
@@ -295,10 +175,10 @@ def test_the_fingerprint_follows_content_and_edits_in_place(load, folder):
     first = load(both("csv", CSV))
     edited = load({"test.csv": CSV.replace("w4", "w5")})
     assert WORDS[edited.test.ids[5][2]] == "w5"
-    relabelled = load({"test.csv": table(labels=LABELS[::-1])})
+    relabelled = load({"test.csv": delimited(labels=LABELS[::-1])})
     assert len({x.fingerprint for x in (first, edited, relabelled)}) == 3
     (folder / "test.csv").unlink()
-    assert load({"test.jsonl": JSONL}).fingerprint == first.fingerprint
+    assert load({"test.parquet": parquet()}).fingerprint == first.fingerprint
 
 
 def test_ids_are_cached_for_each_tokenizer(folder, monkeypatch):
@@ -326,7 +206,7 @@ def test_outside_text_needs_no_labels(folder, files, source):
 
 
 def test_outside_errors_name_their_option():
-    with pytest.raises(data.DataError, match="Pass --shift"):
+    with pytest.raises(data.DataError, match="--shift: "):
         data.load_outside("a/b", "test", make_tokenizer())
 
 
@@ -371,24 +251,3 @@ def test_truncation_keeps_both_ends():
     texts = data.Texts([torch.arange(20), torch.arange(3)], torch.arange(2), ["a", "b"])
     ids = [x.tolist() for x in texts.truncated(8).ids]
     assert ids == [[0, 1, 14, 15, 16, 17, 18, 19], [0, 1, 2]]
-
-
-def test_predictions_keep_text_as_text(tmp_path):
-    formulas, plain = ["=1+1", "@a", "-a", "+1+1", " =a"], ["-1", "+1", 'é, "a"\nb']
-    path = tmp_path / "out/predictions.csv"
-    write_predictions(path, {"=name": formulas + plain, "p": -np.arange(1, 9) / 4})
-    assert path.read_bytes().startswith(b"\xef\xbb\xbf")
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        names, values = zip(*csv.reader(file), strict=True)
-    assert list(names) == [f"'{x}" for x in ["=name", *formulas]] + plain
-    assert values[:3] == ("p", "-0.25", "-0.5")
-
-
-def test_a_failed_write_keeps_the_old_predictions(tmp_path):
-    path = tmp_path / "predictions.csv"
-    write_predictions(path, {"a": torch.tensor([1])})
-    with pytest.raises(ValueError, match="one length"):
-        write_predictions(path, {"a": [1], "b": [1, 2]})
-    with pytest.raises(UnicodeError):
-        write_predictions(path, {"a": ["\ud83d"]})
-    assert [x.read_text(encoding="utf-8-sig") for x in tmp_path.iterdir()] == ["a\n1\n"]

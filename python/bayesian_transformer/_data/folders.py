@@ -72,7 +72,14 @@ def find_split(folder: Path, split: str) -> list[Path]:
 
 def class_folders(folder: Path) -> list[Path]:
     # aclImdb keeps its unlabelled reviews beside the classes.
-    return [x for x in entries(folder) if x.is_dir() and x.name != "unsup"]
+    classes = [x for x in entries(folder) if x.is_dir() and x.name != "unsup"]
+    tables = [x for x in _table_files(entries(folder)) if x.suffix.lower() != ".txt"]
+    if tables and (other := next((x for x in classes if not _holds_texts(x)), None)):
+        raise DataError(
+            f"{folder} holds both the table {tables[0].name} and the folder {other.name}, which is "
+            "not one of texts. Name one file, or keep the tables in a folder of their own"
+        )
+    return classes
 
 
 def shards(folder: Path) -> list[Path]:

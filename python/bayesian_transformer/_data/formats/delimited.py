@@ -58,11 +58,15 @@ def read_delimited(path: Path, encoding: str | None) -> Part:
                     yield number, cells
                     number = following
             except csv.Error as error:
-                cause = "a stray or unclosed quote. Put double quotes around the whole text, and "
-                cause += "double those inside it"
                 if number == 1 and '" "' in sample[0]:
-                    cause = "spaces between its cells, as from R's write.table. Use write.csv"
-                raise _QuoteError(f"{path}, line {number} has {cause}") from error
+                    raise DataError(
+                        f"{path} has spaces between its cells, as from R's write.table. Save it "
+                        "with write.csv"
+                    ) from error
+                raise _QuoteError(
+                    f"{path}, line {number} has a stray or unclosed quote. Put double quotes "
+                    "around the whole text, and double those inside it"
+                ) from error
 
     try:
         return from_grid(path, rows, "line")
@@ -83,7 +87,7 @@ def _refuse_joined_lines(cells: list[str], lines: int) -> None:
 def _dialect(path: Path, sample: list[str]) -> _Dialect:
     usual = _Dialect("," if file_format(path) == ".csv" else "\t", 0, [])
     # Ignoring errors, DuckDB goes by the first line. Only a strict look finds a title.
-    first = _sniff(sample, "ignore_errors = true") or usual
+    first = _sniff(list(itertools.dropwhile(str.isspace, sample)), "ignore_errors = true") or usual
     if first.header[:1] == ["sep="]:
         return first._replace(skip=1)
     if len(first.header) > 1:
