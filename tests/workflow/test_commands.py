@@ -118,13 +118,13 @@ def test_an_encoder_is_converted_and_its_cut_texts_are_counted(here, capsys):
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained("model")
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 9}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 8}
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": len(tokenizer)}
     transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained("bert")
     tokenizer.save_pretrained("bert")
     run("train", "tickets.csv", "--output", "tuned", "--from", "bert", "--epochs", 1)
     printed = capsys.readouterr().out
-    assert "were cut to 9 tokens" in printed and "The baseline wins" in printed
+    assert "were cut to 8 tokens" in printed and "The baseline wins" in printed
     assert "Every answer is marked for review" in printed
     assert "Bayesian" in type(load("tuned").model).__name__
     run("predict", "tuned", "new.csv", "--output", "out.csv")

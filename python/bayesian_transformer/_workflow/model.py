@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from bayesian_transformer import hf
-from bayesian_transformer._data.columns import cleaned
+from bayesian_transformer._data.columns import _clean
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer._data.tasks import Task
 from bayesian_transformer._data.texts import truncated
@@ -104,7 +104,7 @@ def _checked(at: int, text: Any) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"text {at} is not valid Unicode: {error.reason}") from None
-    return cleaned(text)
+    return _clean(text, "text")
 
 
 def load_network(name: str) -> Any:
