@@ -136,6 +136,11 @@ def test_a_short_row_is_named_and_kept(read, caplog):
     assert "line 3 is short of cells" in caplog.text
 
 
+def test_lines_of_a_tsv_are_not_joined_in_silence(read, caplog):
+    assert cells(read("tsv", 'text\tlabel\n"a\nb"\t1\n'), "text") == ["a\nb"]
+    assert "line 2: lines within quotes are read as one row" in caplog.text
+
+
 def test_skipped_lines_are_named(read, caplog):
     table = read("csv", "Reviews\n" + CSV.replace("null,", ",\ntext,label\nnull,"))
     for message in ("above the header, line 2", "line 8 is empty", "line 9 repeats the header"):
@@ -193,10 +198,10 @@ def workbook(tmp_path):
 
 def test_a_workbook(workbook, caplog):
     rows = [[None, *row] for row in [list(COLUMNS), *zip(*COLUMNS.values(), strict=True)]]
-    table = workbook([[], *rows], [["notes"]])
+    table = workbook([["notes"]], [[], *rows])
     assert_clean(table)
     assert table.place(0).endswith("rows.xlsx, row 3")
-    assert "the sheet 'Sheet1' is read, and not ['Sheet2']" in caplog.text
+    assert "the sheet 'Sheet2' is read, and not ['Sheet1']" in caplog.text
 
 
 def test_a_workbook_shows_its_cells(workbook):

@@ -133,6 +133,7 @@ def test_lists_of_a_class_label(tmp_path):
     [
         (["1.5", "2,25", "-1", "NA", ""], None, [1.5, 2.25, -1, NAN, NAN]),
         (list(range(0, 90, 3)), None, range(0, 90, 3)),
+        (["1,200.5", "1.200,5", "1\xa0200", "1,200,000"], "number", [1200.5, 1200.5, 1200, 1.2e6]),
         ([1, 2, 1], "number", [1, 2, 1]),
     ],
 )
@@ -151,6 +152,7 @@ def test_numbers(read, labels, kind, values):
         (["", None], None, "has no labels"),
         (["a", ["a", "b"]], "class", "line 2 has the labels.*--task labels"),
         (["a", {"b": 1}], None, "line 2 has the label {'b': 1}"),
+        ([0.5, 1, 2, 3, "about 4"], None, "line 5 has 'about 4'.*--task class"),
         (["1", "1,234"], "number", "line 2 has '1,234'"),
         ([*range(0, 90, 3), "12 kg"], None, "line 31 has '12 kg'"),
     ],

@@ -99,7 +99,9 @@ def _only(table: Table, found: list[str], role: str) -> str:
 def _sample(table: Table, columns: list[str]) -> dict[str, list[str]]:
     """The first cells of each column, without the empty ones."""
     batch = next(table.batches(_SAMPLE), None)
-    cells = {x: [] if batch is None else batch.column(x).to_pylist() for x in columns}
+    if batch is None:
+        return {}
+    cells = {name: batch.column(name).to_pylist() for name in columns}
     return {name: [str(x) for x in found if x not in (None, "")] for name, found in cells.items()}
 
 

@@ -79,6 +79,8 @@ class _Column:
 
 def read_task(table: Table, column: str, cells: list[Any], kind: Kind | None) -> Task:
     """`cells` are the column's, from `to_pylist`. Names are in a ClassLabel's order, or sorted."""
+    if not cells:
+        raise DataError(f"{table.origin} has no rows; add some")
     found = _Column(table, column, cells)
     if kind is None and any(isinstance(cell, tuple) for cell in found.cells):
         kind = "labels"
@@ -161,10 +163,8 @@ def _groups(spellings: collections.Counter[str]) -> dict[str, list[str]]:
 def _are_measures(keys: list[str]) -> bool:
     """Numbers, unless they are few and whole, or are codes such as 007, or 3.10 beside 3.1."""
     values = [x for x in map(number, keys) if x is not None]
-    if len(values) < len(keys):
-        # A few typing errors among many numbers are named later. They do not make classes.
-        return len(values) > max(_MOST_NUMBERED_CLASSES, 0.9 * len(keys))
-    if any(re.match(r"0\d", key) for key in keys):
+    # A few typing errors among numbers are named later. They do not make classes.
+    if len(values) <= 0.75 * len(keys) or any(re.match(r"0\d", key) for key in keys):
         return False
     if len(values) > _MOST_NUMBERED_CLASSES:
         return True
@@ -203,6 +203,6 @@ def _numbers(found: _Column, unknown: str) -> np.ndarray:
         elif unknown == "error":
             raise DataError(
                 f"{found.place(i)} has {cell[:60]!r} in {found.name!r}; expected a number such as "
-                "1234.5, with no unit and no mark between thousands"
+                "1234.5. If the values are classes, train with --task class"
             )
     return values

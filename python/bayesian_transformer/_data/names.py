@@ -8,12 +8,13 @@ _NAMES = {
     "text": (
         "text",
         "texts review reviews sentence content body comment comments tweet document message "
-        "description complaint feedback question utterance .+_text .+_body .+_description",
+        "description complaint feedback question utterance "
+        "[a-z]+_(text|body|description)",
     ),
     "label": (
         "label",
         "labels sentiment class category target polarity topic intent y",
-        "categories tags topics .+_label .+_category",
+        "categories tags topics [a-z]+_(label|category)",
     ),
 }
 _ID = re.compile(r"|#|id|idx|index|no\.?|.*_(id|no\.?)|unnamed:_\d+|__index_level_\d+__")

@@ -15,6 +15,8 @@ _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,3})?")
 _WHOLE = re.compile(r"(?:\+|(-))?([0-9]+)([.,]00?)?")
 # 1,234 is left out: its comma may be the decimal mark or not.
 _DECIMAL_COMMA = re.compile(r"[+-]?([0-9]+,([0-9]{1,2}|[0-9]{4,})|0,[0-9]+)")
+# Marks between thousands that cannot be decimal marks: 1,200.5, 1.200,5, 1 200 and 1,200,000.
+_GROUPED = re.compile(r"[+-]?[0-9]{1,3}([,. '])[0-9]{3}((\1[0-9]{3})*)((?!\1)[.,][0-9]+)?")
 _UNIT = re.compile(r"[a-z][A-Z][a-zA-Z]?")
 
 
@@ -39,7 +41,10 @@ def label_key(label: str) -> str | None:
 
 
 def number(key: str) -> float | None:
-    if _DECIMAL_COMMA.fullmatch(key):
+    grouped = _GROUPED.fullmatch(key)
+    if grouped and (grouped[1] in " '" or grouped[2] or grouped[4]):
+        key = key.replace(grouped[1], "").replace(",", ".")
+    elif _DECIMAL_COMMA.fullmatch(key):
         key = key.replace(",", ".")
     return float(key) if _NUMBER.fullmatch(key) and math.isfinite(float(key)) else None
 

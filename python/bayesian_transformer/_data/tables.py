@@ -41,7 +41,7 @@ class Table:
         """All but the last have so many rows. A table without rows gives none."""
         import pyarrow as pa
 
-        held, count = [], 0
+        held, count = list[pa.RecordBatch](), 0
         for batch in self._pieces():
             while count + len(batch) >= rows:
                 yield pa.concat_batches([*held, batch.slice(0, rows - count)])
@@ -76,7 +76,7 @@ class Table:
 
 
 def open_table(source: str, *, split: str | None = None, encoding: str | None = None) -> Table:
-    """A file is its own only split. Files of text are checked to their end before this returns."""
+    """A file is its own only split. CSV, JSON and Excel are checked to their last row here."""
     path, encoding = _local(source), _codec(encoding)
     if path is not None and not path.is_dir():
         return Table(source_name(source), source, [_read_file(path, encoding)])
@@ -90,7 +90,7 @@ def open_table(source: str, *, split: str | None = None, encoding: str | None = 
         entries = [path] if split is None else folders.find_split(path, split)
         parts = [part for entry in entries for part in _read_entry(entry, encoding)]
     origin = source if split is None else f"{source} ({split} split)"
-    if len(parts) > 1:
+    if path is not None:
         _log.info("%s is read from %s", origin, shown([Path(x.origin).name for x in parts]))
     return Table(source_name(source), origin, parts)
 

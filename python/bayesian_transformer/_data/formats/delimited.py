@@ -39,6 +39,7 @@ def read_delimited(path: Path, encoding: str | None) -> Part:
         raise not_text(path, encoding, sample[0][:2].encode())
     delimiter, skip, _ = _dialect(path, sample)
     spaced = f"{delimiter} " in "".join(sample[skip : skip + 1])
+    wrapped: list[int] = []  # the first row of a TSV file that takes several lines
 
     def rows(quoted: bool = True) -> Rows:
         with opened_text(path, encoding) as file:
@@ -55,6 +56,7 @@ def read_delimited(path: Path, encoding: str | None) -> Part:
                     following = skip + reader.line_num + 1
                     if delimiter == "\t" and following > number + 1:
                         _refuse_joined_lines(cells, following - number)
+                        wrapped[:] = wrapped or [number]
                     yield number, cells
                     number = following
             except csv.Error as error:
@@ -69,13 +71,16 @@ def read_delimited(path: Path, encoding: str | None) -> Part:
                 ) from error
 
     try:
-        return from_grid(path, rows, "line")
+        part = from_grid(path, rows, "line")
     except _QuoteError:
         # The TSV standard has no quoting: each line is a row, and its quotes are text.
         if delimiter != "\t" or len({len(cells) for _, cells in rows(False) if cells}) > 1:
             raise
         _log.warning("%s: each line is read as a row, and its quotes as text", path)
         return from_grid(path, lambda: rows(False), "line")
+    if wrapped:
+        _log.warning("%s, line %d: lines within quotes are read as one row", path, wrapped[0])
+    return part
 
 
 def _refuse_joined_lines(cells: list[str], lines: int) -> None:
