@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy
 import pytest
 import torch
 
@@ -61,6 +62,16 @@ def test_a_result_depends_on_neither_its_batch_nor_its_padding(model, branch_lay
     ):
         other = model.predict(*inputs, batch_tokens=size, branch_layers=branch_layers)
         torch.testing.assert_close(other, together)
+
+
+def test_rows_of_any_type_give_the_same_result(model):
+    texts = [*make_texts(5), []]
+    expected = model.predict(texts)
+    for convert in (tuple, numpy.array, torch.tensor, lambda x: torch.tensor(x, dtype=torch.int32)):
+        torch.testing.assert_close(model.predict([convert(x) for x in texts]), expected)
+    torch.testing.assert_close(model.predict(padded(texts).numpy()), expected)
+    with pytest.raises(TypeError, match="input_ids has dtype"):
+        model.predict([[4], [4.5]])
 
 
 @pytest.mark.parametrize("texts", [[], [[]], [[5]], [[], [5, 6]]], ids=str)

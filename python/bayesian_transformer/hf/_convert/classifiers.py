@@ -12,7 +12,7 @@ from bayesian_transformer.hf._predict.inputs import Inputs
 from bayesian_transformer.hf._predict.predictor import Predictor, fitted_parts
 from bayesian_transformer.hf._tasks.entries import read_config, refuse_several_numbers
 from bayesian_transformer.hf._tasks.head import HeadWithDeviations
-from bayesian_transformer.hf._tasks.kinds import OneClass
+from bayesian_transformer.hf._tasks.kinds import Number, OneClass
 from bayesian_transformer.hf._tasks.tasks import Tasks
 
 _RAW = "bayesian_raw"  # a keyword of `forward`: the head's outputs, as they are
@@ -70,12 +70,25 @@ class Classifier(Predictor, Converted):
         logits, deviations = tasks.split(outputs.logits)
         logits, loss = self._calibrated_logits(logits), None
         if labels is not None:
+            self._settle_problem_type()
             table = tasks.read(labels, len(logits))
             by_row = tasks.losses(logits, table, deviations if self.training else None)
             loss = tasks.mean(by_row, labels, n_items)
         outputs = type(outputs)(**{**outputs, "loss": loss, "logits": tasks.in_units(logits)})
         as_dict = self.config.return_dict if as_dict is None else as_dict
         return outputs if as_dict else outputs.to_tuple()
+
+    def _settle_problem_type(self) -> None:
+        """As the stock `forward` does once it sees labels, so that `pipeline` returns a number."""
+        problem = self.config.problem_type
+        if self._tasks.named or problem == Number.problem_type:
+            return
+        if problem is not None:
+            raise ValueError(
+                f"problem_type is {problem!r}, but the model was made for a number; set it before "
+                "converting or loading"
+            )
+        self.config.problem_type = Number.problem_type
 
     def _read(self, **inputs: Any) -> Inputs:
         refuse_several_numbers(self.config)

@@ -27,7 +27,8 @@ _HEADS = {
 
 def _finishing(stock: Callable[..., Any]) -> Callable[..., Any]:
     """With the stock signature, from which Trainer learns the columns that a model takes."""
-    names = list(inspect.signature(stock).parameters)[1:-1]  # between `self` and `**kwargs`
+    _, *parameters = inspect.signature(stock).parameters.values()
+    names = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
 
     @functools.wraps(stock)
     def forward(self: Any, *args: Any, num_items_in_batch: Any = None, **kwargs: Any) -> Any:

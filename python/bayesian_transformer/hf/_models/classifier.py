@@ -42,7 +42,7 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
             )
         texts = self._read(input_ids=input_ids, attention_mask=attention_mask).ids()
         most = validate.count("max_pairs", max_pairs)
-        self.config.n_pairs = self.embeddings.fit_pairs(texts, most)
+        self.config.n_pairs = self.embeddings.fit_pairs(texts.tolist(), most)
 
     def fit_ngrams(
         self,

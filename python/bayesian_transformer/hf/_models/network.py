@@ -134,7 +134,7 @@ class Network(PreTrainedModel):
             name = "output_attentions" if output_attentions else "output_hidden_states"
             raise ValueError(f"{name} is True; expected False, as the classifier returns neither")
         if input_ids is not None or inputs_embeds is None:
-            check_ids(input_ids, self.config.vocab_size, dims=2)
+            check_ids(input_ids, self.config.vocab_size)
         x, masks = self._embed(input_ids, attention_mask, inputs_embeds)
         table = None if labels is None else self._tasks.read(labels, len(x))
         if table is not None and self.training and torch.is_grad_enabled():

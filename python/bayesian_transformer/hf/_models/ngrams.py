@@ -11,6 +11,7 @@ from torch.nn import functional
 from bayesian_transformer._common.wide import WideBuffers
 from bayesian_transformer.hf._models.hashing import commonest, run_buckets, table_rows
 from bayesian_transformer.hf._predict.inputs import length_batches
+from bayesian_transformer.hf._predict.ragged import Ragged
 from bayesian_transformer.hf._tasks.kinds import Choice, Number, Task
 from bayesian_transformer.hf._tasks.tasks import Tasks
 
@@ -64,7 +65,7 @@ class NgramPath(WideBuffers):
 
 
 @torch.inference_mode(False)
-def fit_ngrams(texts: list[Tensor], table: Tensor, tasks: Tasks | int) -> NgramPath | None:
+def fit_ngrams(texts: Ragged | list[Tensor], table: Tensor, tasks: Tasks | int) -> NgramPath | None:
     """On the CPU, from the tasks' table of labels, or from classes and how many there are.
 
     None if no n-gram is in two texts.

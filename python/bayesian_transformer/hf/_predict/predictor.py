@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from bayesian_transformer._common import validate
 from bayesian_transformer._common.modes import evaluating
@@ -16,7 +15,8 @@ from bayesian_transformer.calibration import (
 )
 from bayesian_transformer.hf._predict.answers import answers
 from bayesian_transformer.hf._predict.fitting import Levels, fit_rule, fit_temperature
-from bayesian_transformer.hf._predict.inputs import Inputs, Rows, check_rows, read_row
+from bayesian_transformer.hf._predict.inputs import Inputs, Rows, check_rows
+from bayesian_transformer.hf._predict.ragged import read_rows
 from bayesian_transformer.hf._predict.review import Rule, StoredThreshold
 from bayesian_transformer.hf._predict.unfamiliarity import TokenCounts
 from bayesian_transformer.hf._tasks.head import new_head
@@ -94,12 +94,14 @@ class Predictor(nn.Module):
 
     def _calibrated_logits(self, logits: Tensor) -> Tensor:
         """What `forward` returns, so that every route to a probability gives the fitted one."""
+        if not self.training and len(self._tasks) == 1 and not self._tasks.numbers:
+            return logits / self.calibrator.temperature.to(logits.device)
         if not self.training:
             parts = []
             for task, scaler in zip(self._tasks.each, self._scalers(), strict=True):
                 own, temperature = logits[..., task.logits], scaler.temperature.to(logits.device)
                 parts.append(own if isinstance(task, Number) else own / temperature)
-            return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+            return torch.cat(parts, dim=-1)
         if logits.requires_grad and validate.is_traced():  # where a hook cannot go
             self._forget_calibration()
         elif logits.requires_grad:
@@ -169,7 +171,7 @@ class Predictor(nn.Module):
             task.name: answers(task, scaler, rules.get(task.name), out, blank, real)
             for task, scaler in zip(self._tasks, self._scalers(), strict=True)
         }
-        out.pop("pass_deviations", None)
+        del out["pass_deviations"]
         out = {name: self._tasks.in_units(x) if "logits" in name else x for name, x in out.items()}
         if self.token_counts.tokens.any():
             out["unfamiliarity"] = self.token_counts(texts.ids()).masked_fill(blank, 1)
@@ -233,7 +235,7 @@ class Predictor(nn.Module):
     ) -> None:
         """Counts the tokens of the training texts, in place of any earlier counts."""
         texts = self._read(input_ids=input_ids, attention_mask=attention_mask)
-        if not any(len(text) for text in texts.ids()):
+        if not len(texts.ids().values):
             raise ValueError(f"input_ids has {len(texts)} rows and no token; expected some text")
         self.token_counts.fit(texts.ids(), self._vocab_size())
         self._learn_markers(texts)
@@ -261,14 +263,14 @@ class Predictor(nn.Module):
         order, scored = [], []
         with evaluating(self):
             for rows, batch in batches:
-                order += rows
+                order.append(rows)
                 moved = {
                     name: x.to(self.device) if isinstance(x, Tensor) else x
                     for name, x in batch.items()
                 }
                 scored.append(self._score_batch(moved, branch_layers))
         real = texts.real().to(self.device) if self._labels_tokens else None
-        restore = torch.tensor(order, device=self.device).argsort()[: len(texts)]
+        restore = torch.cat(order).argsort()[: len(texts)].to(self.device)
         wide, out = torch.promote_types(self.dtype, torch.float32), {}
         for name in scored[0]:
             parts = [batch[name].to(wide) for batch in scored]
@@ -278,9 +280,8 @@ class Predictor(nn.Module):
             padded = [nn.functional.pad(x, (0, 0, 0, real.shape[1] - x.shape[-2])) for x in parts]
             kept = real[:, None, :, None] if name == "pass_logits" else real[:, :, None]
             out[name] = torch.cat(padded)[restore].where(kept, 0)
-        if self._tasks.numbers:
-            out["logits"] = self._tasks.split(out["logits"])[0]
-            out["pass_logits"], out["pass_deviations"] = self._tasks.split(out["pass_logits"])
+        out["logits"] = self._tasks.split(out["logits"])[0]
+        out["pass_logits"], out["pass_deviations"] = self._tasks.split(out["pass_logits"])
         return out
 
     def _labelled(
@@ -291,9 +292,9 @@ class Predictor(nn.Module):
         if not self._labels_tokens:
             scored = self._score(texts, batch_tokens, branch_layers)
             return scored, self._table(labels, scored), torch.arange(len(texts))
-        rows = [read_row("labels", row) for row in labels]
+        rows = read_rows("labels", labels)
         check_rows("labels", rows, texts.lengths)
-        labels = pad_sequence(rows, batch_first=True) if rows else torch.zeros(0, 0)
+        labels = rows.padded()
         counted = texts.real() & (labels != IGNORED_LABEL)
         passes = self._score(texts, batch_tokens, branch_layers)["pass_logits"].cpu()
         scored = {"pass_logits": passes.transpose(1, 2)[counted]}

@@ -8,6 +8,7 @@ from torch import Tensor
 from bayesian_transformer._common.versioned import VersionedModule
 from bayesian_transformer._layers.moments import token_mean
 from bayesian_transformer.hf._predict.inputs import length_batches
+from bayesian_transformer.hf._predict.ragged import Ragged
 
 # Saved counts rely on these two values: never change them.
 _PAIR_BUCKETS = 2**18
@@ -32,7 +33,7 @@ class TokenCounts(VersionedModule):
         self.register_load_state_dict_pre_hook(_take_stored_size)
 
     @torch.inference_mode(False)
-    def fit(self, texts: list[Tensor], vocab_size: int) -> None:
+    def fit(self, texts: Ragged, vocab_size: int) -> None:
         self.tokens = self.tokens.new_zeros(vocab_size)
         self.pairs.zero_()
         for _, ids, mask in length_batches(texts, _BATCH_TOKENS):
@@ -41,7 +42,7 @@ class TokenCounts(VersionedModule):
             for counts, items in seen:
                 counts += items.bincount(minlength=len(counts)).to(counts.device)
 
-    def forward(self, texts: list[Tensor]) -> Tensor:
+    def forward(self, texts: Ragged) -> Tensor:
         """A score from 0 to 1 for each text."""
         scores = torch.zeros(len(texts), device=self.tokens.device)
         for rows, ids, real in length_batches(texts, _BATCH_TOKENS):

@@ -78,6 +78,11 @@ class Tasks:
 
     def split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """A head's outputs as the logits, and the numbers' deviations."""
+        if outputs.shape[-1] != (expected := self.width + len(self.numbers)):
+            raise ValueError(
+                f"the head has {outputs.shape[-1]} outputs; expected {expected}. Use for_tasks to "
+                "replace a head."
+            )
         if not self.numbers:
             return outputs, outputs.new_empty(0)
         outputs = _wide(outputs)
