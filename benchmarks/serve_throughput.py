@@ -40,7 +40,7 @@ def running_server(model: Path) -> Iterator[int]:
     """Gives its port once it listens. A request then waits for the model to load."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "bayesian_transformer", "serve", model, "--port", str(port)]
+    command = [sys.executable, "-m", "bayesian_transformer", "serve", str(model), f"--port={port}"]
     environment = {name: x for name, x in os.environ.items() if name != TOKEN_VARIABLE}
     with subprocess.Popen(command, env=environment) as process:
         try:

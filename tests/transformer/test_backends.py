@@ -69,7 +69,7 @@ def test_a_padded_batch_stays_within_its_budget_of_calls(
 
 
 def test_model_code_asks_about_no_device_and_no_tracing():
-    """Ops know those. The checks of users' values, and the benchmarks, are the exceptions."""
+    """Ops know those. Checks of users' values, commands and benchmarks are the exceptions."""
     asks = re.compile(r"\.is_(cpu|cuda|mps|xpu)\b|device\.type|is_compiling|is_exporting|autocast")
     package = ROOT / "python" / "bayesian_transformer"
     found = {
@@ -77,4 +77,5 @@ def test_model_code_asks_about_no_device_and_no_tracing():
         for path in package.rglob("*.py")
         if asks.search(path.read_text("utf-8"))
     }
-    assert {name for name in found if not name.startswith("_tools/")} == {"_common/validate.py"}
+    allowed = {"_common/validate.py", "_workflow/processes.py"}
+    assert {name for name in found if not name.startswith("_tools/")} == allowed

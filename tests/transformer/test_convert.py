@@ -327,7 +327,6 @@ IDS = torch.ones(1, 4, dtype=torch.long)
         (lambda: convert(stock(), radius=-1), "radius is -1"),
         (lambda: biased().passes(IDS, branch_layers=3), "branch_layers is 3"),
         (lambda: biased()(IDS, output_attentions=True), "output_attentions"),
-        (lambda: convert(stock(head=HEADS[2], num_labels=1)).predict(IDS), "1 labels"),
     ],
 )
 def test_refusals(action, message):

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,10 +22,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # As an exception, so that no temporary file is left. The server sets its own handler.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        if report := _run(args):
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+            report = _run(args)
+        if report:
             encoding = sys.stdout.encoding or "utf-8"
-            print(report.encode(encoding, "backslashreplace").decode(encoding))
+            print(report.encode(encoding, "backslashreplace").decode(encoding), flush=True)
         return 0
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + 13
     except ModuleNotFoundError as error:
         return _fail(f'{error.name} is missing; run pip install "bayes-kernels[workflow]"')
     except (ValueError, OSError, MemoryError) as error:

@@ -40,6 +40,11 @@ def is_readable(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
+def widest(x: Tensor) -> torch.dtype:
+    """The widest dtype that a value beside x can have. Apple's GPUs lack float64."""
+    return torch.float32 if x.is_mps else torch.float64
+
+
 def peek(x: Tensor) -> Any:
     """A readable tensor's value, or None where vmap hides it."""
     with contextlib.suppress(RuntimeError):

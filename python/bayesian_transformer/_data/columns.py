@@ -50,10 +50,10 @@ def label_columns(table: Table, named: Sequence[str], text: str) -> list[str]:
 def texts(batch: "pa.RecordBatch", column: str) -> list[str]:
     """The same strings from every format. A missing cell is empty."""
     cells = batch.column(column)
-    return [_clean(cell, column) for cell in decoded(cells.type, cells.to_pylist())]
+    return [cleaned(cell, column) for cell in decoded(cells.type, cells.to_pylist())]
 
 
-def _clean(cell: Any, column: str) -> str:
+def cleaned(cell: Any, column: str) -> str:
     if not isinstance(cell, str):
         if isinstance(cell, list | dict | bytes):
             raise DataError(
@@ -101,7 +101,7 @@ def _sample(table: Table, columns: list[str]) -> dict[str, list[str]]:
     batch = next(table.batches(_SAMPLE), None)
     if batch is None:
         return {}
-    cells = {name: batch.column(name).to_pylist() for name in columns}
+    cells: dict[str, list[Any]] = {name: batch.column(name).to_pylist() for name in columns}
     return {name: [str(x) for x in found if x not in (None, "")] for name, found in cells.items()}
 
 

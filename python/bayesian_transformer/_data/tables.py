@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bayesian_transformer._data import folders
 from bayesian_transformer._data.errors import DataError
@@ -41,7 +41,8 @@ class Table:
         """All but the last have so many rows. A table without rows gives none."""
         import pyarrow as pa
 
-        held, count = list[pa.RecordBatch](), 0
+        held: list[Any] = []
+        count = 0
         for batch in self._pieces():
             while count + len(batch) >= rows:
                 yield pa.concat_batches([*held, batch.slice(0, rows - count)])

@@ -118,7 +118,7 @@ def _mistakes(
 
 
 def _blocks(task: Task, result: dict[str, Any]) -> list[Block]:
-    blocks: list[Block] = [Heading(task.name), page.figures({"": result["figures"]})]
+    blocks: list[Block] = [Heading(task.name), page.figures({"Model": result["figures"]})]
     if result["unlabelled_rows"]:
         blocks.append(f"{result['unlabelled_rows']} rows have no label, and are left out.")
     if "reliability" in result:

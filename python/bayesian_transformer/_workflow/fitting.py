@@ -142,9 +142,12 @@ def _finish(
         model.fit_ngrams(sample.ids, labels=sample.labels)
     model.fit_unfamiliarity(texts.ids)
     if options.compress:
-        hf.compress(model)
+        # An earlier model's rows were trained on texts that are not at hand.
+        hf.compress(model, None if options.earlier else texts.ids)
     log.info("calibrating")
-    first, second = (_texts(reader, data.select(x)) for x in (parts.calibration, parts.review))
+    # Choosing an epoch hardly fits the rows for stopping, and a small file needs them here too.
+    rows = np.concatenate([parts.stopping, parts.calibration])
+    first, second = (_texts(reader, data.select(x)) for x in (rows, parts.review))
     model.calibrate(first.ids, labels=first.labels, batch_tokens=batch_tokens)
     with warnings.catch_warnings():  # The report says where the rows are too few.
         warnings.simplefilter("ignore", UserWarning)

@@ -11,13 +11,13 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from bayesian_transformer import hf
-from bayesian_transformer._data.columns import _clean
+from bayesian_transformer._data.columns import cleaned
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer._data.tasks import Task
 from bayesian_transformer._data.texts import truncated
 from bayesian_transformer._workflow import answers, tokens
 from bayesian_transformer._workflow.answers import Answers
-from bayesian_transformer._workflow.processes import device_named
+from bayesian_transformer._workflow.processes import batch_tokens, device_named
 from bayesian_transformer.hf._predict.predictor import Predictor
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class TextModel:
             )
 
     def batch_tokens(self) -> int:
-        return 2048 if self.model.device.type == "cpu" else 32768
+        return batch_tokens(self.model.device)
 
     def _answers(self, ids: list[Tensor]) -> list[Answers]:
         with torch.inference_mode():
@@ -104,7 +104,7 @@ def _checked(at: int, text: Any) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"text {at} is not valid Unicode: {error.reason}") from None
-    return _clean(text, "text")
+    return cleaned(text, "text")
 
 
 def load_network(name: str) -> Any:

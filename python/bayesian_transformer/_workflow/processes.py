@@ -1,4 +1,4 @@
-"""Running under `torchrun`. In a process by itself, these do nothing."""
+"""Where a command runs: on which device, and under `torchrun` in which process."""
 
 import contextlib
 import os
@@ -32,6 +32,10 @@ def device_named(name: str | None) -> torch.device:
     except (AssertionError, ImportError, RuntimeError) as error:
         raise DataError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
     return device
+
+
+def batch_tokens(device: torch.device) -> int:
+    return 2048 if device.type == "cpu" else 32768
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Training with the package alone."""
 
 import errno
-from pathlib import Path
 
 import pytest
 import torch
@@ -64,11 +63,11 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays(tmp_path, monkeypatc
     trained(RECIPE.with_changes({"epochs": 1}), checkpoint=path)
     before = path.read_bytes()
 
-    def fill_up(self, content):
-        self.write_text("a part")
+    def fill_up(content, file):
+        file.write(b"a part")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    monkeypatch.setattr(torch, "save", fill_up)
     with pytest.raises(DataError, match=r"checkpoint\.pt: No space left on device"):
         trained(checkpoint=path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before

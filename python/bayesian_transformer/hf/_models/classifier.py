@@ -35,6 +35,7 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
 
         They start at zero. Call this before making the optimiser.
         """
+        self._refuse_compressed("fit_pairs")
         if self.embeddings.pairs is not None:
             raise ValueError(
                 f"the model has embeddings for {self.config.n_pairs} pairs, which this would "
@@ -56,6 +57,7 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
 
         In `eval()` its logits are then mixed with the transformer's: evenly, until `calibrate`.
         """
+        self._refuse_compressed("fit_ngrams")
         texts = self._read(input_ids=input_ids, attention_mask=attention_mask).ids()
         path = fit_ngrams(texts, self._tasks.read_any(labels, len(texts)), self._tasks)
         if path is None:
@@ -64,6 +66,11 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
                 "more text"
             )
         self._set_ngrams(path)
+
+    def fit_unfamiliarity(self, *args: Any, **kwargs: Any) -> None:
+        """Counts the tokens of the training texts, in place of any earlier counts."""
+        self._refuse_compressed("fit_unfamiliarity")
+        super().fit_unfamiliarity(*args, **kwargs)
 
     @torch.inference_mode(False)
     def _set_ngrams(self, path: NgramPath) -> None:

@@ -68,6 +68,7 @@ class BayesianTransformerConfig(PreTrainedConfig):
         adversarial_norm: float = 0.0,
         n_pairs: int = 0,
         n_ngrams: int = 0,
+        compressed_words: int | None = None,
         auxiliary_loss_weight: float = 0.05,
         uncertainty_loss_weight: float = 0.05,
         tasks: list[dict[str, Any]] | None = None,
@@ -100,6 +101,7 @@ class BayesianTransformerConfig(PreTrainedConfig):
         self.adversarial_norm = adversarial_norm
         self.n_pairs = n_pairs
         self.n_ngrams = n_ngrams
+        self.compressed_words = compressed_words
         self.auxiliary_loss_weight = auxiliary_loss_weight
         self.uncertainty_loss_weight = uncertainty_loss_weight
         self.format_version = format_version
@@ -163,6 +165,10 @@ def checked_layer_config(config: BayesianTransformerConfig) -> BayesianLayerConf
     validate.number("word_dropout", config.word_dropout, 0, 1)
     validate.number("adversarial_norm", config.adversarial_norm, 0, sys.float_info.max)
     validate.count("n_ngrams", config.n_ngrams, 0)
+    if (stored := config.compressed_words) is not None:
+        validate.number(
+            "compressed_words", validate.count("compressed_words", stored, 0), 0, config.vocab_size
+        )
     validate.number("auxiliary_loss_weight", config.auxiliary_loss_weight, 0)
     validate.number("uncertainty_loss_weight", config.uncertainty_loss_weight, 0)
     keys = (field.name for field in dataclasses.fields(BayesianLayerConfig))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesian_transformer.hf._models.compressed import BytePairs, ByteWords
 from bayesian_transformer.hf._models.config import BayesianTransformerConfig
 from bayesian_transformer.hf._models.hashing import commonest, run_buckets, table_rows
 from bayesian_transformer.hf._predict.inputs import length_batches
@@ -32,11 +33,18 @@ class PairEmbeddings(nn.Module):
 class WordEmbeddings(nn.Module):
     """Scaled embeddings with word dropout. Order comes from the pairs and the layers' bias."""
 
+    words: Any  # an nn.Embedding, or ByteWords
+    pairs: Any  # PairEmbeddings, BytePairs or None
+
     def __init__(self, config: BayesianTransformerConfig) -> None:
         super().__init__()
-        self.words = nn.Embedding(config.vocab_size, config.d_model)
-        nn.init.normal_(self.words.weight, std=config.initializer_range)
-        self.pairs = PairEmbeddings(config.n_pairs, config.d_model) if config.n_pairs else None
+        if config.compressed_words is None:
+            self.words = nn.Embedding(config.vocab_size, config.d_model)
+            nn.init.normal_(self.words.weight, std=config.initializer_range)
+        else:
+            self.words = ByteWords(config.vocab_size, config.compressed_words, config.d_model)
+        kind = PairEmbeddings if config.compressed_words is None else BytePairs
+        self.pairs = kind(config.n_pairs, config.d_model) if config.n_pairs else None
         self.scale, self.word_dropout = config.embedding_scale, config.word_dropout
 
     def forward(

@@ -24,10 +24,11 @@ from bayesian_transformer.hf._models.config import (
     checked_layer_config,
 )
 from bayesian_transformer.hf._models.embeddings import WordEmbeddings
-from bayesian_transformer.hf._models.ngrams import NgramPath
+from bayesian_transformer.hf._models.ngrams import ByteNgrams, NgramPath
 from bayesian_transformer.hf._models.pooling import PoolingLayer
 from bayesian_transformer.hf._predict.inputs import check_ids
 from bayesian_transformer.hf._predict.predictor import fitted_parts
+from bayesian_transformer.hf._predict.unfamiliarity import ByteCounts, TokenCounts
 from bayesian_transformer.hf._tasks.entries import read_config
 from bayesian_transformer.hf._tasks.head import new_head
 from bayesian_transformer.hf._tasks.tasks import Tasks
@@ -98,7 +99,7 @@ class Network(PreTrainedModel):
         if model._stored_version < 2:
             state = _as_version_1(state)
         model.load_state_dict(state)  # The loader itself runs no module's checks or upgrades.
-        if "ngrams.weight" in absent:
+        if "ngrams.weight" in absent or "ngrams.table.codes" in absent:
             model.ngrams, model.config.n_ngrams = None, 0
         if not set(absent).isdisjoint(name for name, _ in model.named_parameters()):
             model._forget_calibration()
@@ -107,6 +108,14 @@ class Network(PreTrainedModel):
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings.words
+
+    def _refuse_compressed(self, action: str) -> None:
+        if self.config.compressed_words is not None:
+            raise ValueError(f"{action} needs the full tables; call hf.decompress(model) first")
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_compressed("resize_token_embeddings")
+        return super().resize_token_embeddings(*args, **kwargs)
 
     def set_input_embeddings(self, value: Any) -> None:
         self.embeddings.words = value
@@ -162,7 +171,8 @@ class Network(PreTrainedModel):
         if mask is None and ids is not None and self.config.pad_token_id is not None and not read:
             mask = ids != self.config.pad_token_id
         masks = read_mask(mask, ids if words is None else words, self.config.n_heads)
-        return self.embeddings(ids, masks.real, words), masks
+        x = self.embeddings(ids, masks.real, words)
+        return x if self.config.compressed_words is None else x.to(self.dtype), masks
 
     def _check_embeddings(self, ids: Tensor | None, words: Tensor) -> None:
         self.layers[0]._check_input("inputs_embeds", words, dims=(3,))
@@ -233,6 +243,7 @@ class Network(PreTrainedModel):
         `embedding_eps` is far above a rare word's gradient, or Adam would memorise such words.
         `rates` go to `parameter_groups`: `permutation_lr`, `bias_lr` and `weight_decay` (0).
         """
+        self._refuse_compressed("make_optimizer")
         tables = embedding_groups(
             self.embeddings.words.weight, self.embeddings.pairs, embedding_lr, embedding_eps
         )
@@ -263,17 +274,23 @@ def _new_parts(config: Any) -> nn.ModuleDict:
     if config.attention_dropout is not None:
         for layer in (*earlier, last):
             layer.self_attn.averaging.dropout_p = config.attention_dropout
-    return nn.ModuleDict(
-        {
-            "embeddings": WordEmbeddings(config),
-            "layers": nn.ModuleList([*earlier, last]),
-            "dropout": nn.Dropout(settings.dropout),
-            "classifier": new_head(last.linear1.out_features, tasks),
-            **fitted_parts(config.vocab_size, tasks),
-            **(
-                {"ngrams": NgramPath(config.n_ngrams, tasks.width, len(tasks))}
-                if config.n_ngrams
-                else {}
-            ),
-        }
-    )
+    parts = {
+        "embeddings": WordEmbeddings(config),
+        "layers": nn.ModuleList([*earlier, last]),
+        "dropout": nn.Dropout(settings.dropout),
+        "classifier": new_head(last.linear1.out_features, tasks),
+        **fitted_parts(config.vocab_size, tasks),
+    }
+    return nn.ModuleDict(parts | fitted_tables(config, tasks))
+
+
+def fitted_tables(config: Any, tasks: Tasks) -> dict[str, Any]:
+    """Empty, in the config's sizes and precision."""
+    full = config.compressed_words is None
+    parts: dict[str, Any] = {
+        "token_counts": (TokenCounts if full else ByteCounts)(config.vocab_size)
+    }
+    if config.n_ngrams:
+        kind = NgramPath if full else ByteNgrams
+        parts["ngrams"] = kind(config.n_ngrams, tasks.width, len(tasks))
+    return parts

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bayesian_transformer._common.wide import WideBuffers
+from bayesian_transformer.hf._models.compressed import ByteTable
 from bayesian_transformer.hf._models.hashing import commonest, run_buckets, table_rows
 from bayesian_transformer.hf._predict.inputs import length_batches
 from bayesian_transformer.hf._predict.ragged import Ragged
@@ -36,19 +37,21 @@ class NgramPath(WideBuffers):
         super().__init__()
         mix = torch.tensor([1.0, 0.0], dtype=torch.float32)
         self.register_buffer("buckets", torch.zeros(n_ngrams, dtype=torch.int32))
-        self.register_buffer("weight", torch.zeros(n_ngrams + 1, columns, dtype=torch.float32))
+        self._add_weights(n_ngrams + 1, columns)
         self.register_buffer("bias", torch.zeros(columns, dtype=torch.float32))
         self.register_buffer("mix", mix if tasks == 1 else mix.unsqueeze(1).repeat(1, columns))
+
+    def _add_weights(self, rows: int, columns: int) -> None:
+        self.register_buffer("weight", torch.zeros(rows, columns, dtype=torch.float32))
+
+    def _weights(self, rows: Tensor) -> Tensor:
+        return functional.embedding(rows, self.weight)
 
     def forward(self, ids: Tensor, real: Tensor | None) -> Tensor:
         """(B, columns) logits."""
         buckets = _distinct(ids, real)
-        found = self._summed(buckets)
+        found = self._weights(table_rows(self.buckets, buckets)).sum(1)
         return found * _scale(buckets).to(found.dtype) + self.bias
-
-    def _summed(self, buckets: Tensor) -> Tensor:
-        """(B, columns): the sum of the weights of each text's buckets."""
-        return functional.embedding(table_rows(self.buckets, buckets), self.weight).sum(1)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         mix = state.get(f"{prefix}mix")
@@ -62,6 +65,14 @@ class NgramPath(WideBuffers):
     def set_mix(self, columns: slice, factors: Tensor) -> None:
         """For the task that has those columns."""
         self.mix.view(2, -1)[:, columns] = factors.unsqueeze(1).to(self.mix)
+
+
+class ByteNgrams(NgramPath):
+    def _add_weights(self, rows: int, columns: int) -> None:
+        self.table = ByteTable(rows, columns)
+
+    def _weights(self, rows: Tensor) -> Tensor:
+        return self.table(rows)
 
 
 @torch.inference_mode(False)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from bayesian_transformer._common import validate
 from bayesian_transformer.calibration import TemperatureScaler
 from bayesian_transformer.hf._predict.review import Rule
 from bayesian_transformer.hf._tasks.kinds import Number, Task
@@ -20,8 +21,8 @@ def answers(
 ) -> dict[str, Any]:
     """`real` marks the tokens to answer for, if each gets a class."""
     like, out = scored["pass_logits"], task.predicted(task.passes(scored), scaler)
-    # fp32 would round a price or a date. Apple's GPUs have nothing wider.
-    dtype = out["value"].dtype if isinstance(task, Number) and not like.is_mps else like.dtype
+    # fp32 would round a price or a date.
+    dtype = validate.widest(like) if isinstance(task, Number) else like.dtype
     parts = {name: x if real is None else x * real for name, x in out.pop("uncertainty").items()}
     if rule and rule.interval:
         out["low"], out["high"] = rule.interval.interval(out["value"], parts["total"])

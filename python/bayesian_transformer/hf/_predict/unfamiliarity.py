@@ -26,10 +26,12 @@ class TokenCounts(VersionedModule):
     tokens: Tensor
     pairs: Tensor
 
+    _DTYPE = torch.int64
+
     def __init__(self, vocab_size: int) -> None:
         super().__init__()
-        self.register_buffer("tokens", torch.zeros(vocab_size, dtype=torch.int64))
-        self.register_buffer("pairs", torch.zeros(_PAIR_BUCKETS, dtype=torch.int64))
+        self.register_buffer("tokens", torch.zeros(vocab_size, dtype=self._DTYPE))
+        self.register_buffer("pairs", torch.zeros(_PAIR_BUCKETS, dtype=self._DTYPE))
         self.register_load_state_dict_pre_hook(_take_stored_size)
 
     @torch.inference_mode(False)
@@ -53,11 +55,36 @@ class TokenCounts(VersionedModule):
     def _score(self, ids: Tensor, real: Tensor | None) -> Tensor:
         """Of (B, n) ids, padded on the right."""
         size = len(self.tokens)  # the vocabulary may have grown since
-        of_tokens = _mean_width(self.tokens[ids.clamp(max=size - 1)] * (ids < size), real)
+        of_tokens = self._mean_width(self.tokens[ids.clamp(max=size - 1)] * (ids < size), real)
         # The outer pairs hold the tokenizer's markers: they tell only where the text was cut.
         inner = self.pairs[_buckets(ids[:, 1:-1])]
-        of_pairs = _mean_width(inner, None if real is None else real[:, 3:])
+        of_pairs = self._mean_width(inner, None if real is None else real[:, 3:])
         return torch.where(of_pairs > 0, (of_tokens + of_pairs) / 2, of_tokens)  # 0 is no pair
+
+    def _mean_width(self, stored: Tensor, real: Tensor | None) -> Tensor:
+        return token_mean(self.widths(stored).unsqueeze(2), real).squeeze(1)
+
+    @staticmethod
+    def widths(stored: Tensor) -> Tensor:
+        return (1 + stored).float().rsqrt()
+
+    @staticmethod
+    def stored(widths: Tensor) -> Tensor:
+        return (widths.pow(-2) - 1).round()
+
+
+class ByteCounts(TokenCounts):
+    """Holds the widths themselves, in 255 steps down from 1."""
+
+    _DTYPE = torch.uint8
+
+    @staticmethod
+    def widths(stored: Tensor) -> Tensor:
+        return 1 - stored.float() / 256
+
+    @staticmethod
+    def stored(widths: Tensor) -> Tensor:
+        return (256 * (1 - widths)).round().clamp(max=255)
 
 
 @torch.inference_mode(False)
@@ -72,7 +99,3 @@ def _take_stored_size(module: TokenCounts, state: dict[str, Any], prefix: str, *
 
 def _buckets(ids: Tensor) -> Tensor:
     return (ids[:, :-1] * _PAIR_FACTOR + ids[:, 1:]) % (2**31 - 1) % _PAIR_BUCKETS
-
-
-def _mean_width(counts: Tensor, real: Tensor | None) -> Tensor:
-    return token_mean((1 + counts).float().rsqrt().unsqueeze(2), real).squeeze(1)

@@ -59,7 +59,7 @@ class Tasks:
         if labels.shape not in (expected, (rows, self.columns)):
             raise ValueError(f"labels has shape {tuple(labels.shape)}; expected {expected}")
         # A large number keeps its last digits until the centre is taken off.
-        dtype = torch.float64 if self.numbers and not labels.is_mps else torch.float32
+        dtype = validate.widest(labels) if self.numbers else torch.float32
         given = labels.reshape(rows, self.columns).to(dtype)
         parts = [task.standard(given[:, task.columns]) for task in self.each]
         for task, own in zip(self.each, parts, strict=True) if validate.is_readable(given) else ():
