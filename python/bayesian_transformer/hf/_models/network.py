@@ -50,7 +50,10 @@ class Network(PreTrainedModel):
     config: BayesianTransformerConfig
     base_model_prefix = "bayesian_transformer"
     accepts_loss_kwargs = True  # Trainer then passes num_items_in_batch.
-    _keep_in_fp32_modules_strict = ("moments.state", "ngrams", "generator.tau", "calibrator")  # type: ignore[assignment]
+    _keep_in_fp32_modules_strict = (  # type: ignore[assignment]
+        *("moments.state", "generator.tau", "calibrator"),
+        *("ngrams.weight", "ngrams.bias", "ngrams.mix", "table.largest"),
+    )
     supports_gradient_checkpointing = True
     _no_split_modules = ["BayesianExpectationTransformerLayer", "PoolingLayer"]  # noqa: RUF012
 
