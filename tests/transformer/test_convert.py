@@ -250,7 +250,9 @@ def test_a_converted_encoder_loads_under_a_new_head(family, tmp_path, batch):
     encoder = biased(family, "Model", use_learned_permutations=True, perm_temperature=0.7)
     encoder.save_pretrained(tmp_path)
     model = Auto.from_pretrained(tmp_path, num_labels=3)
-    torch.testing.assert_close(model.base_model.state_dict(), encoder.state_dict())
+    state = model.base_model.state_dict()
+    assert not state.pop(next(name for name in state if "moments" in name)).any()
+    torch.testing.assert_close(state, encoder.state_dict())
     assert model.calibrator.temperature == 1 and model.predict(**batch)["probs"].shape == (3, 3)
 
 
@@ -318,10 +320,12 @@ IDS = torch.ones(1, 4, dtype=torch.long)
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda: convert(stock("Roberta")), "model is a RobertaForSequenceClassification"),
-        (lambda: convert(torch.nn.Linear(2, 2)), "model is a Linear; expected one of BertModel"),
+        (
+            lambda: convert(torch.nn.Linear(2, 2)),
+            "model is a Linear; expected one of transformers' own",
+        ),
         (lambda: convert(biased()), "model is a BayesianBert"),
-        (lambda: convert(stock(is_decoder=True)), "is_decoder"),
+        (lambda: convert(stock(is_decoder=True)), "is a decoder"),
         (lambda: convert(adapted()), r"differs.*classifier\.0"),
         (lambda: convert(stock(), k=3), "'k' is not a setting"),
         (lambda: convert(stock(), radius=-1), "radius is -1"),

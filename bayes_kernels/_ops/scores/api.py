@@ -24,9 +24,10 @@ def distance_scores(batch: Batch, backend: str | None = None) -> Scores:
     return Scores(*SCORES(_detached(batch), backend))
 
 
-def observe(batch: Batch, sharded: bool = False, backend: str | None = None) -> None:
+def observe(batch: Batch, sharded: bool | None = False, backend: str | None = None) -> None:
     """Adds the batch to its `state`, in place, and the other ranks' batches under DDP or FSDP.
 
+    With `sharded=None`, no other rank is asked.
     It does nothing under a torch.func transform, which forbids that.
     """
     if not torch._C._are_functorch_transforms_active():
@@ -39,7 +40,7 @@ def _observe(*arguments: Any) -> None:
         return
     batch = Batch(*tensors)
     (moments,), d = BATCH.run(batch, backend), batch.tokens.shape[2]
-    if (group := ranks.replicas(sharded)) is not None:
+    if sharded is not None and (group := ranks.replicas(sharded)) is not None:
         ranks.combine(moments, d, group)
     batch.state.copy_(MERGE.run(Merge(batch.state, moments, d), backend)[0])
 
@@ -51,6 +52,6 @@ def _detached(batch: Batch) -> Batch:
 _OBSERVE = define_mutation(
     "observe",
     "(Tensor(a!) state, Tensor tokens, Tensor? mask, Tensor? estimate, Tensor? token_estimate, "
-    "bool sharded, str? backend) -> ()",
+    "bool? sharded, str? backend) -> ()",
     _observe,
 )

@@ -128,11 +128,14 @@ class PermutationAveraging(VersionedModule):
         reduce: str = "mean",
         draw: Draw | None = None,
         query_mask: Tensor | None = None,
+        dropout_p: float | None = None,
     ) -> Any:
         """(B, H, n, d) inputs to the result of `permuted_attention`, or of `attention_moments`."""
         positions, ranks, relaxed = (
             self.draw(query.shape[0], query.shape[2], masks) if draw is None else draw
         )
+        if dropout_p is None:
+            dropout_p = self.dropout_p if self.training else 0.0
         attend: Any = attention_moments
         if reduce != "moments":
             attend = functools.partial(permuted_attention, reduce=reduce)
@@ -143,7 +146,7 @@ class PermutationAveraging(VersionedModule):
             positions,
             self.scaled_bias(),
             masks.attention,
-            self.dropout_p if self.training else 0.0,
+            dropout_p,
             masks.causal,
             relaxed=relaxed,
             ranks=ranks,

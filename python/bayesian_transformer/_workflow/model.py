@@ -34,7 +34,7 @@ class TextModel:
         stored = getattr(config, "tasks", None) or [_plain_task(config)._asdict()]
         self.tasks = [Task(*(task[key] for key in Task._fields)) for task in stored]
         self.text_column: str | None = getattr(config, "text_column", None)
-        self.longest = getattr(config, "max_position_embeddings", _LONGEST)  # in tokens
+        self.longest = most_tokens(model)
         self.texts_cut = 0  # how many have been longer than that
         self.fields = {
             f"{task.name}_{name}" if len(self.tasks) > 1 else name: kind
@@ -88,6 +88,14 @@ class TextModel:
         return [Answers.of(task, out.get("tasks", {}).get(task.name, out)) for task in self.tasks]
 
 
+def most_tokens(model: Any) -> int:
+    """RoBERTa and its like count their positions from after the padding's id."""
+    tables = [x for name, x in model.named_modules() if name.endswith("position_embeddings")]
+    padding = getattr(tables[0], "padding_idx", None) if tables else None
+    positions = getattr(model.config, "max_position_embeddings", _LONGEST)
+    return positions if padding is None else positions - padding - 1
+
+
 def _plain_task(config: Any) -> Task:
     """That of a model which was trained by other means than `train`."""
     names = [str(config.id2label[index]) for index in range(config.num_labels)]
@@ -123,6 +131,8 @@ def load(name: str | os.PathLike[str], device: str | None = None) -> TextModel:
     model = load_network(name)
     if not isinstance(model, Predictor):
         raise DataError(f"{name} holds a {type(model).__name__}; fine-tune it with train --from")
+    if model.main_input_name != "input_ids":
+        raise DataError(f"{name} holds a {type(model).__name__}; expected a classifier of texts")
     return TextModel(model.to(chosen), tokens.load_tokenizer(name))
 
 

@@ -10,7 +10,12 @@ from bayesian_transformer import hf
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer._training.groups import parameter_groups
 from bayesian_transformer._workflow import processes, tokens, training
-from bayesian_transformer._workflow.model import TextModel, is_from_scratch, load_network
+from bayesian_transformer._workflow.model import (
+    TextModel,
+    is_from_scratch,
+    load_network,
+    most_tokens,
+)
 from bayesian_transformer._workflow.recipe import (
     ClassifierRecipe,
     classifier_config,
@@ -45,10 +50,7 @@ def earlier_model(name: str) -> tuple[Any, Any]:
         try:
             model = hf.convert(model)
         except ValueError as error:
-            kind = model.config.model_type
-            raise DataError(
-                f"--from {name} is a {kind} model; expected BERT or DistilBERT"
-            ) from error
+            raise DataError(f"--from {name} cannot be converted: {error}") from error
     return model, tokens.load_tokenizer(name)
 
 
@@ -63,7 +65,7 @@ def start(data: Labelled, earlier: tuple[Any, Any] | None, epochs: int | None) -
     else:
         model, tokenizer = earlier
     if not is_from_scratch(model):
-        length = min(_FINE_TUNING.train_length, model.config.max_position_embeddings)
+        length = min(_FINE_TUNING.train_length, most_tokens(model))
         recipe = dataclasses.replace(_FINE_TUNING, train_length=length)
         usual = min(max(math.ceil(_FINE_TUNING_ROWS_SEEN / rows), 2), _MOST_FINE_TUNING_EPOCHS)
     hf.for_tasks(model, [task._asdict() for task in data.tasks], torch.from_numpy(data.targets))

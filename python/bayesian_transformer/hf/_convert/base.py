@@ -1,7 +1,6 @@
 """What every converted model adds to its stock class: a position bias in each attention module."""
 
 import copy
-import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,9 @@ from torch import Tensor, nn
 
 from bayesian_transformer._common.modes import evaluating
 from bayesian_transformer._layers.averaging import PermutationAveraging
-from bayesian_transformer.hf._convert.attention import BRANCHED, branch
+from bayesian_transformer.hf._adapters import Adaptable
+from bayesian_transformer.hf._convert import anatomy, branching
+from bayesian_transformer.hf._convert.attention import IMPLEMENTATION
 from bayesian_transformer.hf._convert.config import FORMAT_VERSION, layer_config
 from bayesian_transformer.hf._predict.predictor import checked_branch_layers
 from bayesian_transformer.hf._tasks.kinds import IGNORED_LABEL
@@ -19,16 +20,14 @@ from bayesian_transformer.hf._tasks.kinds import IGNORED_LABEL
 _TARGETS = ("labels", "start_positions", "end_positions")
 _TOKENIZED = ("input_ids", "attention_mask", "token_type_ids")
 _SINCE_VERSION_2 = re.compile(
-    r"^(review|token_counts|classifier\.deviation)\.|\.averaging\.(format_version|spread)$"
+    r"^review\.|\.(deviation|moments)\.|\.averaging\.(format_version|spread)$"
 )
 
 
-class Converted(nn.Module):
+class Converted(Adaptable):
     config: Any
-    base_model: Any
+    main_input_name: str
     _keys_to_ignore_on_load_missing: Any
-    _blocks_path: str
-    _attention_path: str
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         settings = layer_config(config)
@@ -36,20 +35,28 @@ class Converted(nn.Module):
         if stored_version == 1:  # The caller's config still describes the caller's folder.
             config = copy.deepcopy(config)
             config.bayesian_format_version, config.tasks = FORMAT_VERSION, None
+        for name in config.sub_configs:
+            if (part := getattr(config, name, None)) is not None:
+                part._attn_implementation = IMPLEMENTATION
         super().__init__(config, *args, **kwargs)
         self._stored_version = stored_version
         if self._stored_version < 2:
             ignored = self._keys_to_ignore_on_load_missing or ()
             self._keys_to_ignore_on_load_missing = {*ignored, _SINCE_VERSION_2.pattern}
         self._k = settings.k_permutations
-        for index, block in enumerate(self.base_model.get_submodule(self._blocks_path)):
-            attention = block.get_submodule(self._attention_path)
-            attention.averaging, attention.block_index = PermutationAveraging(settings), index
+        attentions = anatomy.self_attentions(self)
+        self._attention_paths = list(attentions)
+        self._stack = anatomy.stack_of(self, self._attention_paths)
+        for attention in anatomy.every_attention(self).values():
+            attention.is_converted = True
+        for index, attention in enumerate(attentions.values()):
+            sized = layer_config(config, *anatomy.heads_and_width(attention))
+            attention.averaging, attention.block_index = PermutationAveraging(sized), index
             nn.init.zeros_(attention.averaging.position_bias)
             if self._stored_version < 2:
                 attention.averaging.expect_version_1()
-            hook = functools.partial(branch, index, self._k)
-            block.register_forward_pre_hook(hook, with_kwargs=True)
+        if self._stack is not None:
+            branching.add_hooks(self, self._stack)
 
     @classmethod
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
@@ -85,31 +92,53 @@ class Converted(nn.Module):
     def set_attn_implementation(self, attn_implementation: Any, *_: Any, **__: Any) -> None:
         self.config._attn_implementation = attn_implementation  # It refuses all but its own.
 
-    @torch.no_grad()
     def passes(
         self, input_ids: Tensor | None = None, *, branch_layers: int = 1, **inputs: Any
     ) -> dict[str, Tensor]:
         """The tensors that `forward` returns, as (B, k, ...), in `eval()` and without gradients.
 
         The last `branch_layers` layers run once for each pass. Earlier ones pass on their mean.
+        For images or audio, the first argument stands for their main input.
         """
-        depth = self.config.num_hidden_layers
-        branch_layers = checked_branch_layers(branch_layers, self.config)
-        inputs = {name: value for name, value in inputs.items() if name not in _TARGETS}
-        for name, value in {"input_ids": input_ids, **inputs}.items():
-            if name in _TOKENIZED and not isinstance(value, Tensor | None):
+        inputs = self._named(input_ids, inputs)
+        for name, value in inputs.items():
+            if name in (*_TOKENIZED, self.main_input_name) and not isinstance(value, Tensor | None):
                 raise TypeError(
-                    f"{name} is a {type(value).__name__}; expected a tensor: call the tokenizer "
-                    'with padding=True, return_tensors="pt"'
+                    f"{name} is a {type(value).__name__}; expected a tensor: call the tokenizer or "
+                    'processor with padding=True, return_tensors="pt"'
                 )
-        inputs |= {BRANCHED: range(depth - branch_layers, depth), "return_dict": True}
-        with evaluating(self):
-            outputs = self(input_ids, **inputs)
+        return self._passes(inputs, self._new_run(branch_layers))
+
+    def _named(self, first: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        named = {name: value for name, value in inputs.items() if name not in _TARGETS}
+        return named if first is None else {self.main_input_name: first} | named
+
+    def _depth(self) -> int:
+        if self._stack is None:
+            raise ValueError(
+                f"{type(self).__name__} has only forward: its passes cannot be kept apart, as its "
+                "layers share weights, or form several stages or encoders"
+            )
+        return len(self._stack.blocks)
+
+    def _new_run(self, branch_layers: int, **options: Any) -> branching.Run:
+        depth = self._depth()
+        blocks = range(depth - checked_branch_layers(branch_layers, depth), depth)
+        return branching.Run(self._k, blocks, **options)
+
+    @torch.no_grad()
+    def _passes(self, inputs: dict[str, Any], run: branching.Run) -> dict[str, Tensor]:
+        inputs = branching.copies(inputs, branching.rows_of(inputs), run.k)
+        with evaluating(self), branching.running(run):
+            outputs = self(**inputs | {"return_dict": True})
         return {
-            name: value.unflatten(0, (self._k, -1)).transpose(0, 1)
+            name: value.unflatten(0, (run.k, -1)).transpose(0, 1)
             for name, value in outputs.items()
-            if isinstance(value, Tensor)
+            if isinstance(value, Tensor) and value.dim()
         }
+
+    def _attentions(self) -> list[Any]:
+        return [self.get_submodule(path) for path in self._attention_paths]
 
 
 def replaced(outputs: Any, index: int, change: Callable[[Tensor], Tensor]) -> Any:
@@ -121,5 +150,5 @@ def replaced(outputs: Any, index: int, change: Callable[[Tensor], Tensor]) -> An
 
 
 def is_ours(name: str) -> bool:
-    ours = {"averaging", "calibrator", "review", "token_counts", "deviation"}
+    ours = {"averaging", "calibrator", "review", "moments", "deviation"}
     return not ours.isdisjoint(name.split("."))

@@ -1,38 +1,48 @@
-"""Puts permuted attention into a pretrained BERT or DistilBERT."""
+"""Puts permuted attention into a pretrained encoder."""
 
+import copy
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
-from bayesian_transformer.hf._convert.base import is_ours
+from bayesian_transformer.hf._convert import anatomy
+from bayesian_transformer.hf._convert.base import Converted, is_ours
+from bayesian_transformer.hf._convert.classes import config_class, model_class
 from bayesian_transformer.hf._convert.config import SETTINGS, layer_config
-from bayesian_transformer.hf._convert.models import CONVERTED_CLASSES
 
 
 def convert(model: nn.Module, **settings: Any) -> Any:
-    """A copy of a BERT or DistilBERT `model` whose attention averages over token orders.
+    """A copy of a model of transformers whose bidirectional self-attention averages over orders.
 
     Its position bias starts at zero, so it starts with the source's outputs and equal passes.
     `settings` are the layer's `k_permutations`, `radius`, `permutation_spread`,
     `use_learned_permutations` (False here), `n_positions` and `perm_temperature`.
     """
-    # A subclass is refused too: the copy would lose whatever it overrides.
-    target = CONVERTED_CLASSES.get(type(model))
-    if target is None:
-        names = ", ".join(stock.__name__ for stock in CONVERTED_CLASSES)
-        raise ValueError(f"model is a {type(model).__name__}; expected one of {names}")
-    converted = target(_config(model.config, target.config_class, settings))
+    stock = type(model)
+    if isinstance(model, Converted):
+        raise ValueError(f"model is a {stock.__name__}, which is converted already")
+    if not isinstance(model, PreTrainedModel) or not stock.__module__.startswith("transformers."):
+        raise ValueError(
+            f"model is a {stock.__name__}; expected one of transformers' own classes, which the "
+            "Auto classes can load again. Convert a model before you wrap it."
+        )
+    anatomy.self_attentions(model)
+    converted = model_class(stock)(_config(model.config, settings))
     if getattr(model, "pooler", True) is None:
         converted.pooler = None
+    if hasattr(model, "generation_config"):
+        converted.generation_config = copy.deepcopy(model.generation_config)
     converted.to(model.device, model.dtype)
     _copy_weights(model, converted)
     return converted.train(model.training)
 
 
-def _config(source: Any, config_class: Any, settings: dict[str, Any]) -> Any:
-    values = source.to_dict() | {"output_attentions": False, "tasks": None}
-    del values["model_type"]
-    config = config_class(**values)
+def _config(source: Any, settings: dict[str, Any]) -> Any:
+    config = copy.deepcopy(source)
+    config.__class__ = config_class(type(source))
+    # Under its source's name, an adapter's loader would take the source for its base.
+    config.name_or_path, config.output_attentions, config.tasks = "", False, None
     config.bayesian_attention = {"use_learned_permutations": False} | settings
     # Saved in full, so that a later change of the defaults leaves this model alone.
     resolved = layer_config(config)

@@ -36,6 +36,7 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
         They start at zero. Call this before making the optimiser.
         """
         self._refuse_compressed("fit_pairs")
+        self._refuse_adapted("fit_pairs")
         if self.embeddings.pairs is not None:
             raise ValueError(
                 f"the model has embeddings for {self.config.n_pairs} pairs, which this would "
@@ -58,6 +59,7 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
         In `eval()` its logits are then mixed with the transformer's: evenly, until `calibrate`.
         """
         self._refuse_compressed("fit_ngrams")
+        self._refuse_adapted("fit_ngrams")
         texts = self._read(input_ids=input_ids, attention_mask=attention_mask).ids()
         path = fit_ngrams(texts, self._tasks.read_any(labels, len(texts)), self._tasks)
         if path is None:
@@ -67,10 +69,24 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
             )
         self._set_ngrams(path)
 
-    def fit_unfamiliarity(self, *args: Any, **kwargs: Any) -> None:
+    def fit_unfamiliarity(
+        self,
+        input_ids: Rows,
+        attention_mask: Rows | None = None,
+        token_type_ids: Rows | None = None,
+    ) -> None:
         """Counts the tokens of the training texts, in place of any earlier counts."""
         self._refuse_compressed("fit_unfamiliarity")
-        super().fit_unfamiliarity(*args, **kwargs)
+        texts = self._read(input_ids=input_ids, attention_mask=attention_mask)
+        if not len(texts.ids().values):
+            raise ValueError(f"input_ids has {len(texts)} rows and no token; expected some text")
+        self.token_counts.fit(texts.ids(), self._vocab_size())
+        self._learn_markers(texts)
+
+    def _own_scores(self, texts: Inputs, blank: Tensor) -> dict[str, Tensor]:
+        if not self.token_counts.tokens.any():
+            return {}
+        return {"unfamiliarity": self.token_counts(texts.ids()).masked_fill(blank, 1)}
 
     @torch.inference_mode(False)
     def _set_ngrams(self, path: NgramPath) -> None:

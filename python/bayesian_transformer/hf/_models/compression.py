@@ -26,6 +26,7 @@ def compress(model: _Model, input_ids: Rows | None = None) -> _Model:
     """
     own = _classifier(model)
     own._refuse_compressed("compress")
+    own._refuse_adapted("compress")
     words, pairs, ngrams = own.embeddings.words.weight, own.embeddings.pairs, own.ngrams
     for name, table in (("words", own.embeddings.words), ("pairs", pairs), ("ngrams", ngrams)):
         if table is not None:

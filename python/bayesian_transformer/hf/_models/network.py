@@ -18,6 +18,7 @@ from bayesian_transformer._training.adversarial import adversarial_shift
 from bayesian_transformer._training.groups import parameter_groups
 from bayesian_transformer._training.losses import uncertainty_loss
 from bayesian_transformer._training.optimizer import TableAdamW, embedding_groups
+from bayesian_transformer.hf._adapters import Adaptable
 from bayesian_transformer.hf._models.config import (
     FORMAT_VERSION,
     BayesianTransformerConfig,
@@ -45,7 +46,7 @@ class ClassifierOutput(ModelOutput):
     uncertainty: dict[str, Tensor] | None = None
 
 
-class Network(PreTrainedModel):
+class Network(Adaptable, PreTrainedModel):
     config_class = BayesianTransformerConfig
     config: BayesianTransformerConfig
     base_model_prefix = "bayesian_transformer"
@@ -62,6 +63,7 @@ class Network(PreTrainedModel):
     dropout: nn.Dropout
     classifier: nn.Linear
     ngrams: NgramPath | None
+    token_counts: TokenCounts
     _tasks: Tasks
     _calibrated_logits: Callable[[Tensor], Tensor]  # from `Predictor`
 
@@ -78,6 +80,7 @@ class Network(PreTrainedModel):
         self._tasks = read_config(config)
         self.gradient_checkpointing = False  # transformers sets this
         self.register_load_state_dict_post_hook(_record_head_width)
+        self.register_state_dict_post_hook(_count_the_whole_vocabulary)
         self.post_init()
         if self._stored_version < 2:
             self._keys_to_ignore_on_load_missing = {_SINCE_VERSION_2.pattern}
@@ -111,6 +114,12 @@ class Network(PreTrainedModel):
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings.words
+
+    def _depth(self) -> int:
+        return len(self.layers)
+
+    def _attentions(self) -> list[Any]:
+        return [layer.self_attn for layer in self.layers]
 
     def _refuse_compressed(self, action: str) -> None:
         if self.config.compressed_words is not None:
@@ -266,6 +275,13 @@ def _as_version_1(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return kept | dict.fromkeys(versions, torch.tensor(1))
 
 
+def _count_the_whole_vocabulary(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """A loader sizes the counts by the config, which resizing the embeddings changes."""
+    name = f"{prefix}token_counts.tokens"
+    if name in state and (more := model.config.vocab_size - len(state[name])):
+        state[name] = nn.functional.pad(state[name], (0, more))
+
+
 def _record_head_width(model: Any, _: Any) -> None:
     model.config.loss_head_width = model.layers[-1].config.loss_head_width
 
@@ -282,7 +298,7 @@ def _new_parts(config: Any) -> nn.ModuleDict:
         "layers": nn.ModuleList([*earlier, last]),
         "dropout": nn.Dropout(settings.dropout),
         "classifier": new_head(last.linear1.out_features, tasks),
-        **fitted_parts(config.vocab_size, tasks),
+        **fitted_parts(tasks),
     }
     return nn.ModuleDict(parts | fitted_tables(config, tasks))
 

@@ -1,5 +1,6 @@
 """Reads a tokenizer's output, and makes batches of texts of like length."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -105,18 +106,24 @@ class Inputs:
 
     def batches(self, batch_tokens: int) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         """Row numbers and inputs. Every token keeps its place: only padding at the end is cut."""
+        for rows, _ in length_groups(self._ends, batch_tokens):
+            yield from ((rows, batch) for batch in self.at(rows))
+
+    def at(self, rows: Tensor) -> Iterator[dict[str, Any]]:
+        """Those rows, as one batch."""
+        ends = self._ends[rows]
+        width = max(int(ends.max()), 1)
+        batch = {name: x.padded(rows, width) for name, x in self._rows.items()}
+        if self._pairs is not None:
+            batch["attention_mask"] = self._pairs if len(self._pairs) == 1 else self._pairs[rows]
+        elif "attention_mask" not in batch and (real := length_mask(ends, width)) is not None:
+            batch["attention_mask"] = real
+        yield batch | self._options
+
+    @functools.cached_property
+    def _ends(self) -> Tensor:
         mask = self._rows.get("attention_mask")
-        ends = self.lengths if mask is None else _ends(mask)
-        for rows, longest in length_groups(ends, batch_tokens):
-            width = max(longest, 1)
-            batch = {name: x.padded(rows, width) for name, x in self._rows.items()}
-            if self._pairs is not None:
-                batch["attention_mask"] = (
-                    self._pairs if len(self._pairs) == 1 else self._pairs[rows]
-                )
-            elif mask is None and (real := length_mask(ends[rows], width)) is not None:
-                batch["attention_mask"] = real
-            yield rows, batch | self._options
+        return self.lengths if mask is None else _ends(mask)
 
 
 def _rows(name: str, rows: Any) -> Ragged:

@@ -1,5 +1,6 @@
 """`predict` and the methods that fit its parts, for any model that gives logits for each pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from bayesian_transformer.hf._predict.fitting import Levels, fit_rule, fit_tempe
 from bayesian_transformer.hf._predict.inputs import Inputs, Rows, check_rows
 from bayesian_transformer.hf._predict.ragged import read_rows
 from bayesian_transformer.hf._predict.review import Rule, StoredThreshold
-from bayesian_transformer.hf._predict.unfamiliarity import TokenCounts
 from bayesian_transformer.hf._tasks.head import new_head
 from bayesian_transformer.hf._tasks.kinds import IGNORED_LABEL, Number
 from bayesian_transformer.hf._tasks.tasks import Tasks
@@ -26,18 +26,16 @@ from bayesian_transformer.hf._tasks.tasks import Tasks
 _BATCH_TOKENS = 2048
 
 
-def fitted_parts(vocab_size: int, tasks: Tasks) -> dict[str, nn.Module]:
+def fitted_parts(tasks: Tasks) -> dict[str, nn.Module]:
     """The modules that a `Predictor` holds, before anything is fitted."""
     scalers = [TemperatureScaler() for _ in tasks]
     return {
         "calibrator": scalers[0] if len(tasks) == 1 else nn.ModuleList(scalers),
         "review": StoredThreshold(tasks),
-        "token_counts": TokenCounts(vocab_size),
     }
 
 
-def checked_branch_layers(branch_layers: int, config: Any) -> int:
-    depth = config.num_hidden_layers
+def checked_branch_layers(branch_layers: int, depth: int) -> int:
     if validate.count("branch_layers", branch_layers) > depth:
         raise ValueError(f"branch_layers is {branch_layers}; expected 1 to {depth}")
     return int(branch_layers)
@@ -53,16 +51,15 @@ class Predictor(nn.Module):
     config: Any
     device: Any
     dtype: Any
-    classifier: nn.Linear
     calibrator: Any  # a TemperatureScaler, or with several tasks a ModuleList of one for each
     review: StoredThreshold
-    token_counts: TokenCounts
     _tasks: Tasks
+    _depth: Callable[[], int]  # how many layers can be branched
+    _head_path = "classifier"  # of the linear map that gives the logits
     _labels_tokens = False  # whether each token gets a class, and not each text
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        self.register_state_dict_post_hook(_count_the_whole_vocabulary)
         self.register_load_state_dict_post_hook(_adopt_threshold)
 
     def _score_batch(self, batch: dict[str, Any], branch_layers: int) -> dict[str, Tensor]:
@@ -76,15 +73,24 @@ class Predictor(nn.Module):
     def _fit_mix(self, scored: dict[str, Tensor], table: Tensor) -> None:
         pass
 
+    def _own_scores(self, texts: Inputs, blank: Tensor) -> dict[str, Tensor]:
+        """Those that need no forward pass."""
+        return {}
+
     def _new_head(self, features: int, tasks: Tasks) -> nn.Linear:
         return new_head(features, tasks)
 
     def _set_tasks(self, tasks: Tasks, head: nn.Linear) -> None:
         """With nothing calibrated."""
-        self._tasks, self.classifier = tasks, head
-        parts = fitted_parts(0, tasks)
-        for name in ("calibrator", "review"):
-            self.add_module(name, parts[name].to(self.device, self.dtype).train(self.training))
+        self._tasks = tasks
+        self.set_submodule(self._head_path, head)
+        for name, part in fitted_parts(tasks).items():
+            self.add_module(name, part.to(self.device, self.dtype).train(self.training))
+
+    def _head(self) -> Any:
+        if not self._head_path:
+            raise ValueError(f"{type(self).__name__} has no linear head; expected a classifier")
+        return self.get_submodule(self._head_path)
 
     def _scalers(self) -> list[TemperatureScaler]:
         return list(self.calibrator) if len(self._tasks) > 1 else [self.calibrator]
@@ -153,7 +159,7 @@ class Predictor(nn.Module):
                 and `epistemic` (their difference), in nats.
             logits, pass_logits: before calibration; one set, (N, C), and the passes', (N, k, C).
             layer_uncertainty: the last layer's own score.
-            unfamiliarity: only after `fit_unfamiliarity`.
+            unfamiliarity: only after `fit_unfamiliarity`, or a converted model's fine-tuning.
             needs_review: only after `fit_review_threshold`, with the same `branch_layers`.
             tasks: only with `config.tasks`. By name, each task's `probs`, `uncertainty` and
                 `needs_review`, which are at the top level only if there is one task. A number has
@@ -173,8 +179,7 @@ class Predictor(nn.Module):
         }
         del out["pass_deviations"]
         out = {name: self._tasks.in_units(x) if "logits" in name else x for name, x in out.items()}
-        if self.token_counts.tokens.any():
-            out["unfamiliarity"] = self.token_counts(texts.ids()).masked_fill(blank, 1)
+        out |= self._own_scores(texts, blank)
         if len(by_task) == 1:
             out |= by_task[self._tasks[0].name]
         return out | {"tasks": by_task} if self._tasks.named else out
@@ -227,19 +232,6 @@ class Predictor(nn.Module):
         names = [task.name for task in self._tasks]
         return values[0] if len(values) == 1 else dict(zip(names, values, strict=True))
 
-    def fit_unfamiliarity(
-        self,
-        input_ids: Rows,
-        attention_mask: Rows | None = None,
-        token_type_ids: Rows | None = None,
-    ) -> None:
-        """Counts the tokens of the training texts, in place of any earlier counts."""
-        texts = self._read(input_ids=input_ids, attention_mask=attention_mask)
-        if not len(texts.ids().values):
-            raise ValueError(f"input_ids has {len(texts)} rows and no token; expected some text")
-        self.token_counts.fit(texts.ids(), self._vocab_size())
-        self._learn_markers(texts)
-
     def _learn_markers(self, texts: Inputs) -> None:
         if markers := texts.markers():
             self.config.marker_token_ids = sorted(
@@ -254,21 +246,22 @@ class Predictor(nn.Module):
         embeddings = self.get_input_embeddings()  # type: ignore[operator]
         return getattr(embeddings, "num_embeddings", self.config.vocab_size)
 
+    def _on_device(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: x.to(self.device) if isinstance(x, Tensor) else x for name, x in batch.items()
+        }
+
     @torch.no_grad()
     def _score(self, texts: Inputs, batch_tokens: int, branch_layers: int) -> dict[str, Tensor]:
         batch_tokens = validate.count("batch_tokens", batch_tokens)
-        branch_layers = checked_branch_layers(branch_layers, self.config)
+        branch_layers = checked_branch_layers(branch_layers, self._depth())
         # With no texts, one empty text gives the shapes.
         batches = (texts if len(texts) else self._read(input_ids=[[]])).batches(batch_tokens)
         order, scored = [], []
         with evaluating(self):
             for rows, batch in batches:
                 order.append(rows)
-                moved = {
-                    name: x.to(self.device) if isinstance(x, Tensor) else x
-                    for name, x in batch.items()
-                }
-                scored.append(self._score_batch(moved, branch_layers))
+                scored.append(self._score_batch(self._on_device(batch), branch_layers))
         real = texts.real().to(self.device) if self._labels_tokens else None
         restore = torch.cat(order).argsort()[: len(texts)].to(self.device)
         wide, out = torch.promote_types(self.dtype, torch.float32), {}
@@ -313,13 +306,6 @@ def _of_model(inputs: dict[str, Any]) -> dict[str, Any]:
 
 def _adopt_threshold(model: Any, _: Any) -> None:
     model.review.adopt(model)
-
-
-def _count_the_whole_vocabulary(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """A loader sizes the counts by the config, which resizing the embeddings changes."""
-    name = f"{prefix}token_counts.tokens"
-    if name in state and (more := model.config.vocab_size - len(state[name])):
-        state[name] = nn.functional.pad(state[name], (0, more))
 
 
 def _one_of_each(groups: Tensor) -> Tensor:

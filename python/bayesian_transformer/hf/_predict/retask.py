@@ -31,6 +31,7 @@ def for_tasks(model: _Model, tasks: Sequence[Mapping[str, Any]], targets: Any = 
             f"model is a {type(model).__name__}; expected a BayesianTransformerFor"
             "SequenceClassification, or a sequence classifier from convert()"
         )
+    model._refuse_adapted("for_tasks")  # type: ignore[operator]
     old = {_identity(task): task for task in read_config(model.config)}
     each = []
     for task, entry in zip(read_entries(tasks), tasks, strict=True):
@@ -41,7 +42,7 @@ def for_tasks(model: _Model, tasks: Sequence[Mapping[str, Any]], targets: Any = 
     if targets is not None:
         new = _scaled_to(new, _checks.doubles("targets", targets))
     with torch.inference_mode(False), torch.no_grad():
-        before = model.classifier
+        before = model._head()
         head = model._new_head(before.in_features, new).to(model.device, model.dtype)
         for task in new:
             if _identity(task) in old:

@@ -13,7 +13,8 @@ from bayesian_transformer.calibration import IntervalRule, ReviewThreshold
 from bayesian_transformer.hf._tasks.kinds import Number
 from bayesian_transformer.hf._tasks.tasks import Tasks
 
-_FITTED = re.compile(r"(calibrator\.(\d+\.)?temperature|ngrams\.(mix|bias))$")
+_FITTED = re.compile(r"(calibrator\..*temperature|ngrams\..*(mix|bias))$")
+_REPLACED = ".original_module."  # by an adapter's copy; a new head's is random at each load
 # Stored seals rely on these two values. The weights may be cast to any of the dtypes.
 _SAMPLED = 256  # elements of each tensor
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -80,8 +81,9 @@ def _digests(model: nn.Module, dtypes: tuple[torch.dtype, ...]) -> list[int]:
 
     Reading every weight would take longer than a prediction, and training changes nearly all.
     """
-    weights = [_sample(x) for x in model.parameters()]
-    exact = [_sample(x) for name, x in model.named_buffers() if _FITTED.search(name)]
+    weights = [_sample(x) for name, x in model.named_parameters() if _REPLACED not in name]
+    buffers = [(name, x) for name, x in model.named_buffers() if _REPLACED not in name]
+    exact = [_sample(x) for name, x in buffers if _FITTED.search(name)]
     rounded = (torch.cat([torch.cat(weights).to(dtype).float(), *exact]) for dtype in dtypes)
     hashes = (hashlib.sha256(x.numpy().astype("<f4").tobytes()).digest() for x in rounded)
     return [int.from_bytes(x[:7], "little") for x in hashes]
