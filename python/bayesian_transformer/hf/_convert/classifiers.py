@@ -41,8 +41,8 @@ class Classifier(Predictor, Converted):
         for name, part in fitted_parts(self._tasks).items():
             self.add_module(name, part)
         if self._stack is not None:
-            last = self._attentions()[-1]
-            last.moments = RunningMoments(anatomy.heads_and_width(last)[1])
+            read = self._read_attention()
+            read.moments = RunningMoments(anatomy.heads_and_width(read)[1])
         self.register_load_state_dict_pre_hook(_complete_version_1)
 
     def _configured_tasks(self) -> Tasks:
@@ -130,9 +130,12 @@ class Classifier(Predictor, Converted):
                 self._reads_first_token = bool(logits.isfinite().all())
         return bool(self._reads_first_token)
 
+    def _read_attention(self) -> Any:
+        """Fine-tuning makes the last layers forget what the task does not need, such as a topic."""
+        return self._attentions()[2 * self._depth() // 3]
+
     def _moments(self) -> RunningMoments:
-        self._depth()
-        return self._attentions()[-1].moments
+        return self._read_attention().moments
 
     def fit_unfamiliarity(self, input_ids: Rows | None = None, *more: Any, **inputs: Any) -> None:
         """Fits the moments of the model's features to the training inputs, in place of any earlier.
