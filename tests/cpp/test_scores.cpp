@@ -27,7 +27,8 @@ bool passes(int index) {
     for (const Floats& x : tokens) {
       const bk::Problem p{batch, n, d, state.data(), x.data(), mask.get(),
                           {estimate.data(), token_estimate.data()}};
-      r = {unwritten(batch), unwritten(batch), unwritten(batch * n), unwritten(layout.batch_size())};
+      r = {unwritten(batch), unwritten(batch), unwritten(batch * n),
+           unwritten(layout.batch_size())};
       Floats merged = unwritten(state.size());
       kernels.distance_scores(p, r[0].data(), r[1].data(), r[2].data(), 2);
       kernels.batch_moments(p, r[3].data(), 2);

@@ -106,7 +106,8 @@ struct Example {
     for (int64_t item = 0; item < samples * count; ++item) {
       const float* x = &out[item * n * n];
       std::vector<int64_t> of(n);
-      for (int64_t i = 0; i < n; ++i) of[i] = std::find(x + i * n, x + (i + 1) * n, 1.f) - x - i * n;
+      for (int64_t i = 0; i < n; ++i)
+        of[i] = std::find(x + i * n, x + (i + 1) * n, 1.f) - x - i * n;
       if (std::count(x, x + n * n, 0.f) != n * n - n || std::count(of.begin(), of.end(), n))
         return false;
       for (int64_t i = 0; i < n; ++i)
@@ -125,7 +126,8 @@ std::array<Floats, 3> run(const bk::Kernels& kernels, Example& e, int threads, b
   bk::SinkhornProblem p = e.problem();
   const int64_t each_history = 2 * e.iterations * e.n;
   Floats history(e.samples * e.count * each_history);
-  if (keep) p.history = {history.data(), Dtype::f32, {e.count * each_history, each_history, e.n, 1}};
+  if (keep)
+    p.history = {history.data(), Dtype::f32, {e.count * each_history, each_history, e.n, 1}};
   Floats out(e.samples * e.size), each = out, hard = out, grad(e.size);
   kernels.soft(p, e.view(out), threads);
   kernels.backward(p, e.view(e.grad_out), e.view(each), {grad.data()}, threads);

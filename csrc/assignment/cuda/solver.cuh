@@ -10,7 +10,7 @@
 
 namespace bk::cuda {
 
-// Two doubles, three indices and two flags for each column; a multiple of 8, to keep doubles aligned.
+// Two doubles, three indices and two flags for each column; a multiple of 8, to align doubles.
 __host__ __device__ constexpr int64_t solver_bytes(int64_t columns) { return 32 * columns; }
 
 template <class T>

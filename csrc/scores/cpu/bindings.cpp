@@ -22,8 +22,9 @@ PyObject* distance_scores(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "O&O&O&O&si", problem, &p, out, &total, out, &distance, out,
                         &token_total, &isa, &threads))
     return nullptr;
-  return run(isa,
-             [&](const Kernels& k) { k.distance_scores(p, total, distance, token_total, threads); });
+  return run(isa, [&](const Kernels& k) {
+    k.distance_scores(p, total, distance, token_total, threads);
+  });
 }
 
 PyObject* estimates(PyObject*, PyObject* args) {
