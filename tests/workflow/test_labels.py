@@ -66,11 +66,11 @@ def test_columns_are_not_guessed(columns, content, message):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(labels, kind=None, task=None, **options):
+    def read(labels, kind=None, task=None):
         content = "".join(json.dumps({"y": label}) + "\n" for label in labels)
         table = open_table(write(tmp_path, {"rows.jsonl": content}))
         task = task or read_task(table, "y", cells(table, "y"), kind)
-        return task, targets(table, "y", task, cells(table, "y"), **options)
+        return task, targets(table, "y", task, cells(table, "y"))
 
     return read
 
@@ -167,5 +167,5 @@ def test_a_label_that_the_task_lacks(read, kind):
     task, labels = Task("y", kind, ["a", "b"]), ["B", "-1", "c"]
     with pytest.raises(DataError, match="line 3 has the label 'c'"):
         read(labels, task=task)
-    found = read(labels, task=task, unknown="missing")[1]
+    found = read(labels[:2], task=task)[1]
     assert found[0, -1] == 1 and np.isnan(found[1:]).all()

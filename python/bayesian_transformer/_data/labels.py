@@ -3,7 +3,7 @@
 import collections
 import logging
 import re
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +23,8 @@ _log = logging.getLogger(__name__)
 class _Column:
     """The distinct cells of a column, so that each is parsed once."""
 
-    def __init__(self, table: Table, name: str, cells: list[Any], first_row: int = 0) -> None:
-        self.table, self.name, self.first_row = table, name, first_row
+    def __init__(self, table: Table, name: str, cells: list[Any]) -> None:
+        self.table, self.name = table, name
         self.names = table.class_names.get(name, [])
         seen: dict[_Cell, int] = {}
         values = decoded(table.schema.field(name).type, cells)
@@ -34,7 +34,7 @@ class _Column:
         self.counts = np.bincount(self.index, minlength=len(seen)).tolist()
 
     def place(self, cell: int) -> str:
-        return self.table.place(self.first_row + int(np.argmax(self.index == cell)))
+        return self.table.place(int(np.argmax(self.index == cell)))
 
     def lists(self, whole: set[str | None]) -> list[tuple[str, ...] | None]:
         """The labels in each cell, or None. A comma separates them where nothing else does."""
@@ -69,7 +69,7 @@ class _Column:
     def _label(self, value: Any, row: int) -> str:
         if isinstance(value, list | dict | bytes):
             raise DataError(
-                f"{self.table.place(self.first_row + row)} has the label {repr(value)[:60]}; "
+                f"{self.table.place(row)} has the label {repr(value)[:60]}; "
                 "expected a string, a number or a list of them"
             )
         if self.names and isinstance(value, int) and value < len(self.names):
@@ -98,7 +98,7 @@ def read_task(table: Table, column: str, cells: list[Any], kind: Kind | None) ->
     task = Task(column, kind or "class", [])
     _check(found, task, {key: sum(spellings[x] for x in group) for key, group in groups.items()})
     if task.kind == "number":
-        _numbers(found, "error")
+        _numbers(found)
         return task
     given = {label_key(name): i for i, name in enumerate(found.names)}
 
@@ -114,21 +114,11 @@ def read_task(table: Table, column: str, cells: list[Any], kind: Kind | None) ->
     return task._replace(labels=names)
 
 
-def targets(
-    table: Table,
-    column: str,
-    task: Task,
-    cells: list[Any],
-    unknown: Literal["error", "missing"] = "error",
-    first_row: int = 0,
-) -> np.ndarray:
-    """(N, task.columns): a class's index, 0 or 1 for each label, or a number. NaN is no label.
-
-    `first_row` is the row of `cells[0]` in the table, for messages.
-    """
-    found = _Column(table, column, cells, first_row)
+def targets(table: Table, column: str, task: Task, cells: list[Any]) -> np.ndarray:
+    """(N, task.columns): a class's index, 0 or 1 for each label, or a number. NaN is no label."""
+    found = _Column(table, column, cells)
     if task.kind == "number":
-        return _numbers(found, unknown)[found.index]
+        return _numbers(found)[found.index]
     known = {label_key(name): i for i, name in enumerate(task.labels)}
     several = task.kind == "labels"
     rows = found.lists(set(known)) if several else [(x,) for x in found.singles()]
@@ -141,7 +131,7 @@ def targets(
             if several:
                 values[i, [known[key] for key in keys]] = 1
         # -1 is how the hub marks the rows of a test split that has no labels.
-        elif unknown == "error" and not set(keys) <= {None, "-1", *NOT_APPLICABLE}:
+        elif not set(keys) <= {None, "-1", *NOT_APPLICABLE}:
             raise DataError(
                 f"{found.place(i)} has the label {strange[0][:60]!r} in {column!r}, which no "
                 f"training row has: those have {shown(task.labels)}. Spell it as they do, or "
@@ -193,14 +183,14 @@ def _size(cell: _Cell) -> tuple[int, str]:
     return len(cell), str(cell)
 
 
-def _numbers(found: _Column, unknown: str) -> np.ndarray:
+def _numbers(found: _Column) -> np.ndarray:
     values = np.full((len(found.cells), 1), np.nan)
     for i, cell in enumerate(found.singles()):
         if (key := label_key(cell)) is None or key in NOT_APPLICABLE:
             continue
         if (value := number(key)) is not None:
             values[i] = value
-        elif unknown == "error":
+        else:
             raise DataError(
                 f"{found.place(i)} has {cell[:60]!r} in {found.name!r}; expected a number such as "
                 "1234.5. If the values are classes, train with --task class"
