@@ -109,12 +109,20 @@ def test_joined_spellings_are_listed(read, caplog):
         (["['b', 'a']", "['b']", "[]", ""], None),
         (["['b' 'a']", "['b']", "[]", ""], None),
         *[([f"b{mark}a", "b", "[]", ""], "labels") for mark in (";", " | ", ", ")],
+        (["b;a", "b", "", "#N/A"], "labels"),
+        (["b;a", "b", None, "#N/A"], "labels"),
     ],
 )
 def test_several_labels(read, labels, kind):
     task, found = read(labels, kind)
     assert task == Task("y", "labels", ["a", "b"])
     np.testing.assert_array_equal(found, [[1, 1], [0, 1], [0, 0], [NAN, NAN]])
+
+
+def test_empty_cells_among_separated_labels_are_counted(read, caplog):
+    task, _ = read(["a;b", "", ""], "labels")
+    assert "'y' is empty in 2 rows" in caplog.text
+    assert np.isnan(read(["", ""], task=task)[1]).all()
 
 
 def test_a_comma_belongs_to_a_label_where_another_mark_separates_them(read):

@@ -39,12 +39,14 @@ class _Column:
     def lists(self, whole: set[str | None]) -> list[tuple[str, ...] | None]:
         """The labels in each cell, or None. A comma separates them where nothing else does."""
         strings = [x for x in self.cells if isinstance(x, str)]
+        # Joining no labels gives an empty cell. A column of lists has [] for that.
+        empty_is_none = len(strings) == len(self.cells) and any(strings)
         separator = "[;|\n]" if any(re.search("[;|\n]", x) for x in strings) else ","
 
         def labels(cell: _Cell) -> tuple[str, ...] | None:
             if isinstance(cell, str):
                 if (key := label_key(cell)) is None:
-                    return None
+                    return () if empty_is_none and not cell else None
                 cell = (cell,) if key in whole else tuple(re.split(separator, cell))
             return tuple(x.strip() for x in cell if label_key(x) is not None)
 
@@ -122,6 +124,13 @@ def targets(table: Table, column: str, task: Task, cells: list[Any]) -> np.ndarr
     known = {label_key(name): i for i, name in enumerate(task.labels)}
     several = task.kind == "labels"
     rows = found.lists(set(known)) if several else [(x,) for x in found.singles()]
+    if "" in found.cells and rows[at := found.cells.index("")] == ():
+        _log.warning(
+            "%r is empty in %d rows, which are taken to have none of its labels. Write #N/A in "
+            "those that nobody has labelled",
+            column,
+            found.counts[at],
+        )
     values = np.full((len(rows), task.columns), np.nan)
     for i, labels in enumerate(rows):
         keys = list(map(label_key, labels or ()))
