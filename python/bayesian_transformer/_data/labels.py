@@ -9,7 +9,7 @@ import numpy as np
 
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer._data.formats.part import decoded
-from bayesian_transformer._data.names import is_id, shown
+from bayesian_transformer._data.names import is_id, likely, shown
 from bayesian_transformer._data.spellings import NOT_APPLICABLE, as_list, label_key, number, written
 from bayesian_transformer._data.tables import Table
 from bayesian_transformer._data.tasks import Kind, Task
@@ -94,7 +94,10 @@ def read_task(table: Table, column: str, cells: list[Any], kind: Kind | None) ->
     groups = _groups(spellings)
     if not groups:
         raise DataError(f"{table.origin} has no labels in {column!r}; check --label-column")
-    if kind is None and not found.names and _are_measures(list(groups)):
+    # Many numbers that count up from 0 or 1, under a name such as label, number the classes.
+    counted = set(groups) in [{str(x + i) for i in range(len(groups))} for x in (0, 1)]
+    numbered = found.names or (counted and likely("label", [column]))
+    if kind is None and not numbered and _are_measures(list(groups)):
         _log.info("%r is taken for a number; --task class takes its values for classes", column)
         kind = "number"
     task = Task(column, kind or "class", [])
