@@ -126,6 +126,13 @@ def test_empty_cells_among_separated_labels_are_counted(read, caplog):
     assert np.isnan(read(["", ""], task=task)[1]).all()
 
 
+def test_classes_that_join_other_classes_get_a_hint(read, caplog):
+    read(["food, drink", "b"])
+    assert "--task labels" not in caplog.text
+    read(["a", "b", "a; b"])
+    assert "--task labels" in caplog.text
+
+
 def test_a_comma_belongs_to_a_label_where_another_mark_separates_them(read):
     task, _ = read(["food, drink;a", "food, drink"], "labels")
     assert task.labels == ["a", "food, drink"]

@@ -116,6 +116,9 @@ def read_task(table: Table, column: str, cells: list[Any], kind: Kind | None) ->
             _log.warning("%s: the labels %s are one, %r", table.origin, shown(group), group[0])
     if len({number(key) is None for key in groups}) > 1 or NOT_APPLICABLE & groups.keys():
         _log.warning("%s: check that each of %s is meant as a label", table.origin, shown(names))
+    pieces = (re.split("[;|,]", key) for key in groups)
+    if kind is None and any(len(x) > 1 and set(map(label_key, x)) <= groups.keys() for x in pieces):
+        _log.warning("each cell of %r is taken for one class; --task labels splits them", column)
     return task._replace(labels=names)
 
 
@@ -187,7 +190,7 @@ def _check(found: _Column, task: Task, counts: dict[str, int]) -> None:
     if like_ids:
         raise DataError(
             f"{task.name!r} in {where} looks like an id: {lone} of its {len(counts)} values have "
-            "one row. Name the column of labels with --label-column"
+            "one row. Name the column of labels with --label-column, or their kind with --task"
         )
 
 
