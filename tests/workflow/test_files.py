@@ -56,7 +56,7 @@ FORMS = {
     "jsonl": ("jsonl", "\ufeff" + JSONL + "\n"),
     "lines in json": ("json.gz", gzip.compress(JSONL.encode())),
     "lists": ("json", json.dumps(COLUMNS)),
-    "under a key": ("json", json.dumps({"version": 2, "tickets": RECORDS}, indent=1)),
+    "under a key": ("json", json.dumps({"message": "ok", "tickets": RECORDS}, indent=1)),
     "named rows": ("json", FRAME.set_axis(list("abcdef")).to_json(orient="index")),
     **{x: ("json", FRAME.to_json(orient=x)) for x in ("records", "columns", "split", "table")},
     "index orient": ("json", FRAME.to_json(orient="index")),

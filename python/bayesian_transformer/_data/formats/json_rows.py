@@ -51,7 +51,9 @@ def _rows(value: Any, path: Path) -> list[Any]:
             return [dict(zip(map(str, value["columns"]), row, strict=True)) for row in data]
         return data
     lists = [k for k, x in value.items() if isinstance(x, list) and x and isinstance(x[0], dict)]
-    if lists and not likely("text", [k for k in value if k not in lists]):
+    # Beside the rows, a lone "message" or "description" is a note on them.
+    columnar = [k for k, x in value.items() if isinstance(x, list) and k not in lists]
+    if lists and "text" not in value.keys() - lists and not likely("text", columnar):
         if len(lists) > 1:
             raise DataError(f"{path} has rows under each of {shown(lists)}; give each its own file")
         return value[lists[0]]
