@@ -130,6 +130,12 @@ def test_marks_in_a_text_are_text(read, delimiter, strings):
     assert cells(read("csv", content), "text") == strings
 
 
+@pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ";"), ("tsv", "\t")])
+def test_commas_in_a_header_are_text(read, suffix, delimiter):
+    header = ["text", "Size, in cm, rounded"]
+    assert read(suffix, delimited(header, delimiter=delimiter)).schema.names == header
+
+
 def test_a_short_row_is_named_and_kept(read, caplog):
     table = read("tsv", "text\tlabel\na\t1\nb\nc\t0\n")
     assert (cells(table, "text"), cells(table, "label")) == (["a", "b", "c"], ["1", "", "0"])

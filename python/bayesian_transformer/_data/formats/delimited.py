@@ -91,16 +91,18 @@ def _refuse_joined_lines(cells: list[str], lines: int) -> None:
 
 def _dialect(path: Path, sample: list[str]) -> _Dialect:
     usual = _Dialect("," if file_format(path) == ".csv" else "\t", 0, [])
-    # Ignoring errors, DuckDB goes by the first line. Only a strict look finds a title.
+    # Ignoring errors, DuckDB goes by the first line. A strict look goes by all, and finds a title.
     first = _sniff(list(itertools.dropwhile(str.isspace, sample)), "ignore_errors = true") or usual
     if first.header[:1] == ["sep="]:
         return first._replace(skip=1)
+    strict = _sniff(sample, """quote = '"', escape = '"'""") or usual
+    if len(strict.header) > 1 and not strict.skip:
+        return strict
     if len(first.header) > 1:
         return first._replace(skip=0)
-    below = _sniff(sample, """quote = '"', escape = '"'""") or usual
-    if 0 < below.skip <= MOST_TITLE_LINES and likely("text", below.header):
-        _log.warning("%s: the lines above the header, line %d, are skipped", path, below.skip + 1)
-        return below
+    if 0 < strict.skip <= MOST_TITLE_LINES and likely("text", strict.header):
+        _log.warning("%s: the lines above the header, line %d, are skipped", path, strict.skip + 1)
+        return strict
     return usual
 
 
