@@ -75,17 +75,16 @@ def test_encodings(read, suffix, encoding):
     assert_clean(read(suffix, content.encode(encoding), encoding=encoding))
 
 
-@pytest.mark.parametrize(("encoding", "message"), [("cp1252", "is UTF-8"), ("x", "is unknown")])
+@pytest.mark.parametrize(("encoding", "message"), [("ascii", "is not ascii"), ("x", "is unknown")])
 def test_a_wrong_encoding(read, encoding, message):
     with pytest.raises(DataError, match=message):
         read("csv", CSV, encoding=encoding)
 
 
 REFUSED = [
-    ("csv", CSV.encode("cp1252"), "is not utf-8.*--encoding cp1252"),
-    ("tsv", CSV.encode("utf-16"), "is not utf-8.*--encoding utf-16"),
-    ("csv", "text,label".encode("utf-16-le"), "is not utf-8.*--encoding utf-16-le"),
-    ("csv", b"PK\x03\x04\xff", "is a workbook"),
+    ("csv", CSV.encode("cp1252"), "is not utf-8.*--encoding.*cp1252"),
+    ("tsv", CSV.encode("utf-16"), "is not utf-8.*--encoding.*utf-16"),
+    ("csv", b"PK\x03\x04\xff", "workbook needs its own suffix"),
     ("zip", b"PK\x03\x04", "is an archive"),
     ("csv", "\n", "is empty"),
     ("csv", "Reviews,\nCategory,Films\n,\n" + CSV, "line 1 looks like a title, and line 4"),

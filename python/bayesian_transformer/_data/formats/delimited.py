@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer._data.formats.grid import MOST_TITLE_LINES, Rows, from_grid
-from bayesian_transformer._data.formats.part import Part, file_format, not_text, opened_text
+from bayesian_transformer._data.formats.part import Part, file_format, opened_text
 from bayesian_transformer._data.names import likely
 
 _SAMPLE = 1 << 18  # characters
@@ -35,8 +35,6 @@ def read_delimited(path: Path, encoding: str | None) -> Part:
     csv.field_size_limit(2**31 - 1)
     with opened_text(path, encoding) as file:
         sample = file.readlines(_SAMPLE)
-    if sample and "\0" in sample[0][:2]:
-        raise not_text(path, encoding, sample[0][:2].encode())
     delimiter, skip, _ = _dialect(path, sample)
     spaced = f"{delimiter} " in "".join(sample[skip : skip + 1])
     wrapped: list[int] = []  # the first row of a TSV file that takes several lines

@@ -55,35 +55,13 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
 def opened_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     """With the line ends as they are."""
     with opened(path) as file:
-        if encoding is not None:
-            _refuse_utf8(path, encoding, file.read(1 << 16))
-            file.seek(0)
         try:
             yield io.TextIOWrapper(file, encoding or "utf-8-sig", newline="")
         except UnicodeError as error:
-            file.seek(0)
-            raise not_text(path, encoding, file.read(4)) from error
-
-
-def _refuse_utf8(path: Path, encoding: str, start: bytes) -> None:
-    """Most encodings would accept it, and turn each é into Ã©."""
-    text = start.decode(errors="replace").removesuffix("\ufffd")
-    if not text.isascii() and "\ufffd" not in text:
-        raise DataError(
-            f"{path} is UTF-8, and not {encoding}. Save all the files as UTF-8, and leave out "
-            "--encoding"
-        )
-
-
-def not_text(path: Path, encoding: str | None, start: bytes) -> DataError:
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b")):
-        return DataError(f"{path} is a workbook, an archive or Parquet; give it that suffix")
-    likely = "utf-16" if start.startswith((b"\xff\xfe", b"\xfe\xff")) else "cp1252"
-    likely = "utf-16-le" if start[1:2] == b"\0" else "utf-16-be" if start[:1] == b"\0" else likely
-    return DataError(
-        f"{path} is not {encoding or 'utf-8'} text. Save it as UTF-8, or name its encoding, as in "
-        f"--encoding {likely}"
-    )
+            raise DataError(
+                f"{path} is not {encoding or 'utf-8'} text. Save it as UTF-8, or name its encoding "
+                "with --encoding, such as cp1252 or utf-16. A workbook needs its own suffix"
+            ) from error
 
 
 def one_line(error: BaseException) -> str:
