@@ -82,7 +82,7 @@ def test_evaluate_counts_mistakes_and_keeps_their_text_as_text(here, capsys):
     given[10] |= {"text": "invoice refund <script>\x1b[2J", "label": "Café"}
     given[11]["label"] = ""
     data = tickets.write("checked.csv", given)
-    run("evaluate", "model", data, "--json", "e.json", "--html", "e.html")
+    run("evaluate", here / "model", data, "--json", "e.json", "--html", "e.html")
     result = json.loads((here / "e.json").read_text("utf-8"))["tasks"]["label"]
     assert result["figures"]["accuracy"] == pytest.approx(58 / 59)
     assert result["unlabelled_rows"] == 1 and sum(map(sum, result["confusion"])) == 59
@@ -91,6 +91,7 @@ def test_evaluate_counts_mistakes_and_keeps_their_text_as_text(here, capsys):
     assert result["risk_coverage"][-1] == {"coverage": 1, "error": pytest.approx(1 / 59)}
     page, printed = (here / "e.html").read_text("utf-8"), capsys.readouterr().out
     assert "&lt;script&gt;" in page and "<script>" not in page and "data:image/png" in page
+    assert "model on checked.csv" in page and str(here) not in page
     assert "<script>" in printed and "\x1b" not in printed
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from bayes_kernels._private import atomic_path, write_json
 from bayesian_transformer._data import columns
 from bayesian_transformer._data.errors import DataError
+from bayesian_transformer._data.tables import source_name
 from bayesian_transformer._data.tasks import Task
 from bayesian_transformer._workflow import metrics, outputs, page
 from bayesian_transformer._workflow.answers import Answers, as_written
@@ -70,8 +71,9 @@ def evaluate(
         head = {"format_version": FORMAT_VERSION, "data": table.name, "texts_cut": model.texts_cut}
         write_json(json, head | {"tasks": results})
     if html:
+        title = f"{source_name(name)} on {table.name}"
         with atomic_path(html) as temporary:
-            temporary.write_text(page.as_html(f"{name} on {table.name}", blocks), "utf-8")
+            temporary.write_text(page.as_html(title, blocks), "utf-8")
     return page.as_text(blocks if html else [*blocks, "--html FILE adds the plots."])
 
 
