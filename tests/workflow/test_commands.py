@@ -58,6 +58,14 @@ def test_predict_keeps_rows_and_columns_and_agrees_with_load(here):
     assert {x["prediction"] for x in cells} == {"Billing", "'=Tech", "Café"}
 
 
+def test_the_trained_column_is_found_in_another_case(here):
+    config = json.loads((here / "model" / "config.json").read_text("utf-8"))
+    (here / "model" / "config.json").write_text(json.dumps(config | {"text_column": "Summary"}))
+    (here / "new.csv").write_text("summary,comment\ncrash login,invoice refund\n")
+    run("predict", "model", "new.csv", "--output", "out.jsonl")
+    assert json.loads((here / "out.jsonl").read_text("utf-8"))["prediction"] == "=Tech"
+
+
 def test_a_file_with_no_rows_gives_one(here):
     (here / "none.csv").write_text("id,text\n")
     run("predict", "model", "none.csv", "--output", "out.csv")

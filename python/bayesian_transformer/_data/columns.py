@@ -65,11 +65,15 @@ def cleaned(cell: Any, column: str) -> str:
     return unicodedata.normalize("NFC", cell).strip(" \t\n").replace("<br />", " ")
 
 
+def matching(table: Table, name: str) -> list[str]:
+    """The column of that name, or else those that spell it otherwise."""
+    if name in table.schema.names:
+        return [name]
+    return [x for x in table.schema.names if fold(x) == fold(name) or key(x) == key(name)]
+
+
 def _find(table: Table, name: str, role: str) -> str:
-    header = table.schema.names
-    if name in header:
-        return name
-    found = [x for x in header if fold(x) == fold(name) or key(x) == key(name)]
+    header, found = table.schema.names, matching(table, name)
     if len(found) != 1:
         raise DataError(
             f"{table.origin} has the columns {shown(header)}, and none is {name!r}. Name the "

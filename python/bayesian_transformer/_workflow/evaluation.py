@@ -39,7 +39,7 @@ def evaluate(
         outputs.check_file(path, [*table.paths, name], overwrite)
     model = load(name, device)
     trained = [task.name for task in model.tasks]
-    if len(trained) > 1 or trained[0] in table.schema.names:
+    if len(trained) > 1 or columns.matching(table, trained[0]):
         label_columns = label_columns or trained
     text = source.text_of(table, model.text_column, label_columns)
     names = columns.label_columns(table, label_columns, text)

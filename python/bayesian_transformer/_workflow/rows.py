@@ -29,7 +29,7 @@ class Source(NamedTuple):
         return tables.open_table(self.data, split=split, encoding=self.encoding)
 
     def text_of(self, table: Any, trained_on: str | None, exclude: Sequence[str] = ()) -> str:
-        known = trained_on if trained_on in table.schema.names else None
+        known = trained_on if trained_on and columns.matching(table, trained_on) else None
         return columns.text_column(table, self.text_column or known, exclude)
 
 
