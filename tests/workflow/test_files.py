@@ -210,9 +210,9 @@ def test_a_workbook(workbook, caplog):
 
 
 def test_a_workbook_shows_its_cells(workbook):
-    table = workbook([list("abcde"), ["007", 7, 0.1 + 0.2, datetime.date(2024, 1, 2), None]])
-    [row] = next(table.batches()).to_pylist()
-    assert list(row.values()) == ["007", "7", "0.3", "2024-01-02", ""]
+    given = ["007", 7, 0.1 + 0.2, datetime.date(2024, 1, 2), None, 1234567890123450]
+    [row] = next(workbook([list("abcdef"), given]).batches()).to_pylist()
+    assert list(row.values()) == ["007", "7", "0.3", "2024-01-02", "", "1234567890123450"]
 
 
 def test_refused_workbooks(workbook, read):

@@ -44,4 +44,6 @@ def _names_a_text(sheet: Any) -> bool:
 
 def _typed(cell: Any) -> str:
     # A workbook stores 7 as 7.0, and shows 15 digits.
-    return f"{cell:.15g}" if isinstance(cell, float) and abs(cell) < 1e15 else str(cell)
+    if not isinstance(cell, float):
+        return str(cell)
+    return f"{cell:.15g}" if abs(cell) < 1e15 else str(cell).removesuffix(".0")
