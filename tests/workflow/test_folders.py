@@ -88,6 +88,13 @@ def test_refusals(folder, files, message):
         open_table(str(folder))
 
 
+def test_an_empty_folder_is_neither_a_class_nor_data(tmp_path):
+    write(tmp_path, {"tickets.csv": CSV, "out/.keep": ""})
+    assert_clean(open_table(str(tmp_path)))
+    with pytest.raises(DataError, match="is an empty folder"):
+        open_table(str(tmp_path / "out"))
+
+
 def test_shards_number_their_classes_alike(folder):
     write(folder, {"1.parquet": parquet(names=["a", "b"]), "2.parquet": parquet(names=["b", "a"])})
     with pytest.raises(DataError, match="numbers its classes otherwise"):

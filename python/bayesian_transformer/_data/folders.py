@@ -23,8 +23,8 @@ _SPLITS = {
 }
 # Other names that start with a dot are data: .NET is a class.
 _CLUTTER = re.compile(
-    r"\._.*|\.?~.*|\.(DS_Store|git.*|hg|svn|ipynb_checkpoints|cache|idea|vscode|venv|.*\.(crc|swp))"
-    r"|__MACOSX|__pycache__|_SUCCESS|Thumbs\.db|desktop\.ini"
+    r"\._.*|\.?~.*|\.(DS_Store|git.*|keep|hg|svn|ipynb_checkpoints|cache|idea|vscode|venv)"
+    r"|\..*\.(crc|swp)|__MACOSX|__pycache__|_SUCCESS|Thumbs\.db|desktop\.ini"
 )
 _VERSION = re.compile(r"((?<![a-z])(v|ver|version|rev|copy)[ _.-]?|\()\d+", re.I)
 
@@ -72,7 +72,7 @@ def find_split(folder: Path, split: str) -> list[Path]:
 
 def class_folders(folder: Path) -> list[Path]:
     # aclImdb keeps its unlabelled reviews beside the classes.
-    classes = [x for x in entries(folder) if x.is_dir() and x.name != "unsup"]
+    classes = [x for x in entries(folder) if x.is_dir() and x.name != "unsup" and entries(x)]
     tables = [x for x in _table_files(entries(folder)) if x.suffix.lower() != ".txt"]
     if tables and (other := next((x for x in classes if not _holds_texts(x)), None)):
         raise DataError(

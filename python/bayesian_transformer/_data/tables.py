@@ -138,7 +138,9 @@ def _read_entry(path: Path, encoding: str | None) -> list[Part]:
     if classes := folders.class_folders(path):
         return [read_texts(x, folders.entries(x), x.name, encoding) for x in classes]
     parts = [_read_file(file, encoding) for file in folders.shards(path)]
-    return parts or [read_texts(path, folders.entries(path), None, encoding)]
+    if not (files := folders.entries(path)):
+        raise DataError(f"{path} is an empty folder; put the data in it")
+    return parts or [read_texts(path, files, None, encoding)]
 
 
 def _read_file(path: Path, encoding: str | None) -> Part:
