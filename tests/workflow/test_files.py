@@ -56,7 +56,7 @@ FORMS = {
     "jsonl": ("jsonl", "\ufeff" + JSONL + "\n"),
     "lines in json": ("json.gz", gzip.compress(JSONL.encode())),
     "lists": ("json", json.dumps(COLUMNS)),
-    "under a key": ("json", json.dumps({"version": 2, "tickets": RECORDS}, indent=1)),
+    "under a key": ("json", json.dumps({"message": "ok", "tickets": RECORDS}, indent=1)),
     "named rows": ("json", FRAME.set_axis(list("abcdef")).to_json(orient="index")),
     **{x: ("json", FRAME.to_json(orient=x)) for x in ("records", "columns", "split", "table")},
     "index orient": ("json", FRAME.to_json(orient="index")),
@@ -75,17 +75,16 @@ def test_encodings(read, suffix, encoding):
     assert_clean(read(suffix, content.encode(encoding), encoding=encoding))
 
 
-@pytest.mark.parametrize(("encoding", "message"), [("cp1252", "is UTF-8"), ("x", "is unknown")])
+@pytest.mark.parametrize(("encoding", "message"), [("ascii", "is not ascii"), ("x", "is unknown")])
 def test_a_wrong_encoding(read, encoding, message):
     with pytest.raises(DataError, match=message):
         read("csv", CSV, encoding=encoding)
 
 
 REFUSED = [
-    ("csv", CSV.encode("cp1252"), "is not utf-8.*--encoding cp1252"),
-    ("tsv", CSV.encode("utf-16"), "is not utf-8.*--encoding utf-16"),
-    ("csv", "text,label".encode("utf-16-le"), "is not utf-8.*--encoding utf-16-le"),
-    ("csv", b"PK\x03\x04\xff", "is a workbook"),
+    ("csv", CSV.encode("cp1252"), "is not utf-8.*--encoding.*cp1252"),
+    ("tsv", CSV.encode("utf-16"), "is not utf-8.*--encoding.*utf-16"),
+    ("csv", b"PK\x03\x04\xff", "workbook needs its own suffix"),
     ("zip", b"PK\x03\x04", "is an archive"),
     ("csv", "\n", "is empty"),
     ("csv", "Reviews,\nCategory,Films\n,\n" + CSV, "line 1 looks like a title, and line 4"),
@@ -128,6 +127,12 @@ def test_refusals(read, suffix, content, message):
 def test_marks_in_a_text_are_text(read, delimiter, strings):
     content = "".join(f"{x}{delimiter}label\n" for x in ["text", *strings])
     assert cells(read("csv", content), "text") == strings
+
+
+@pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ";"), ("tsv", "\t")])
+def test_commas_in_a_header_are_text(read, suffix, delimiter):
+    header = ["text", "Size, in cm, rounded"]
+    assert read(suffix, delimited(header, delimiter=delimiter)).schema.names == header
 
 
 def test_a_short_row_is_named_and_kept(read, caplog):
@@ -205,9 +210,9 @@ def test_a_workbook(workbook, caplog):
 
 
 def test_a_workbook_shows_its_cells(workbook):
-    table = workbook([list("abcde"), ["007", 7, 0.1 + 0.2, datetime.date(2024, 1, 2), None]])
-    [row] = next(table.batches()).to_pylist()
-    assert list(row.values()) == ["007", "7", "0.3", "2024-01-02", ""]
+    given = ["007", 7, 0.1 + 0.2, datetime.date(2024, 1, 2), None, 1234567890123450]
+    [row] = next(workbook([list("abcdef"), given]).batches()).to_pylist()
+    assert list(row.values()) == ["007", "7", "0.3", "2024-01-02", "", "1234567890123450"]
 
 
 def test_refused_workbooks(workbook, read):

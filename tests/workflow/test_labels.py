@@ -66,11 +66,11 @@ def test_columns_are_not_guessed(columns, content, message):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(labels, kind=None, task=None, **options):
+    def read(labels, kind=None, task=None):
         content = "".join(json.dumps({"y": label}) + "\n" for label in labels)
         table = open_table(write(tmp_path, {"rows.jsonl": content}))
         task = task or read_task(table, "y", cells(table, "y"), kind)
-        return task, targets(table, "y", task, cells(table, "y"), **options)
+        return task, targets(table, "y", task, cells(table, "y"))
 
     return read
 
@@ -87,6 +87,7 @@ def read(tmp_path):
         (["3.10", "3.1", "3.2"], ["3.1", "3.10", "3.2"], [1, 0, 2]),
         (["007", "7"], ["007", "7"], [0, 1]),
         (["mW", "MW"], ["mW", "MW"], [0, 1]),
+        ([*range(77)] * 2, [str(x) for x in range(77)], [*range(77)] * 2),
         (["a;b", "[draft]"], ["[draft]", "a;b"], [1, 0]),
     ],
 )
@@ -109,12 +110,27 @@ def test_joined_spellings_are_listed(read, caplog):
         (["['b', 'a']", "['b']", "[]", ""], None),
         (["['b' 'a']", "['b']", "[]", ""], None),
         *[([f"b{mark}a", "b", "[]", ""], "labels") for mark in (";", " | ", ", ")],
+        (["b;a", "b", "", "#N/A"], "labels"),
+        (["b;a", "b", None, "#N/A"], "labels"),
     ],
 )
 def test_several_labels(read, labels, kind):
     task, found = read(labels, kind)
     assert task == Task("y", "labels", ["a", "b"])
     np.testing.assert_array_equal(found, [[1, 1], [0, 1], [0, 0], [NAN, NAN]])
+
+
+def test_empty_cells_among_separated_labels_are_counted(read, caplog):
+    task, _ = read(["a;b", "", ""], "labels")
+    assert "'y' is empty in 2 rows" in caplog.text
+    assert np.isnan(read(["", ""], task=task)[1]).all()
+
+
+def test_classes_that_join_other_classes_get_a_hint(read, caplog):
+    read(["food, drink", "b"])
+    assert "--task labels" not in caplog.text
+    read(["a", "b", "a; b"])
+    assert "--task labels" in caplog.text
 
 
 def test_a_comma_belongs_to_a_label_where_another_mark_separates_them(read):
@@ -167,5 +183,5 @@ def test_a_label_that_the_task_lacks(read, kind):
     task, labels = Task("y", kind, ["a", "b"]), ["B", "-1", "c"]
     with pytest.raises(DataError, match="line 3 has the label 'c'"):
         read(labels, task=task)
-    found = read(labels, task=task, unknown="missing")[1]
+    found = read(labels[:2], task=task)[1]
     assert found[0, -1] == 1 and np.isnan(found[1:]).all()

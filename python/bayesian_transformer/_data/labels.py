@@ -3,13 +3,13 @@
 import collections
 import logging
 import re
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer._data.formats.part import decoded
-from bayesian_transformer._data.names import is_id, shown
+from bayesian_transformer._data.names import is_id, likely, shown
 from bayesian_transformer._data.spellings import NOT_APPLICABLE, as_list, label_key, number, written
 from bayesian_transformer._data.tables import Table
 from bayesian_transformer._data.tasks import Kind, Task
@@ -23,8 +23,8 @@ _log = logging.getLogger(__name__)
 class _Column:
     """The distinct cells of a column, so that each is parsed once."""
 
-    def __init__(self, table: Table, name: str, cells: list[Any], first_row: int = 0) -> None:
-        self.table, self.name, self.first_row = table, name, first_row
+    def __init__(self, table: Table, name: str, cells: list[Any]) -> None:
+        self.table, self.name = table, name
         self.names = table.class_names.get(name, [])
         seen: dict[_Cell, int] = {}
         values = decoded(table.schema.field(name).type, cells)
@@ -34,17 +34,19 @@ class _Column:
         self.counts = np.bincount(self.index, minlength=len(seen)).tolist()
 
     def place(self, cell: int) -> str:
-        return self.table.place(self.first_row + int(np.argmax(self.index == cell)))
+        return self.table.place(int(np.argmax(self.index == cell)))
 
     def lists(self, whole: set[str | None]) -> list[tuple[str, ...] | None]:
         """The labels in each cell, or None. A comma separates them where nothing else does."""
         strings = [x for x in self.cells if isinstance(x, str)]
+        # Joining no labels gives an empty cell. A column of lists has [] for that.
+        empty_is_none = len(strings) == len(self.cells) and any(strings)
         separator = "[;|\n]" if any(re.search("[;|\n]", x) for x in strings) else ","
 
         def labels(cell: _Cell) -> tuple[str, ...] | None:
             if isinstance(cell, str):
                 if (key := label_key(cell)) is None:
-                    return None
+                    return () if empty_is_none and not cell else None
                 cell = (cell,) if key in whole else tuple(re.split(separator, cell))
             return tuple(x.strip() for x in cell if label_key(x) is not None)
 
@@ -69,7 +71,7 @@ class _Column:
     def _label(self, value: Any, row: int) -> str:
         if isinstance(value, list | dict | bytes):
             raise DataError(
-                f"{self.table.place(self.first_row + row)} has the label {repr(value)[:60]}; "
+                f"{self.table.place(row)} has the label {repr(value)[:60]}; "
                 "expected a string, a number or a list of them"
             )
         if self.names and isinstance(value, int) and value < len(self.names):
@@ -92,13 +94,16 @@ def read_task(table: Table, column: str, cells: list[Any], kind: Kind | None) ->
     groups = _groups(spellings)
     if not groups:
         raise DataError(f"{table.origin} has no labels in {column!r}; check --label-column")
-    if kind is None and not found.names and _are_measures(list(groups)):
+    # Many numbers that count up from 0 or 1, under a name such as label, number the classes.
+    counted = set(groups) in [{str(x + i) for i in range(len(groups))} for x in (0, 1)]
+    numbered = found.names or (counted and likely("label", [column]))
+    if kind is None and not numbered and _are_measures(list(groups)):
         _log.info("%r is taken for a number; --task class takes its values for classes", column)
         kind = "number"
     task = Task(column, kind or "class", [])
     _check(found, task, {key: sum(spellings[x] for x in group) for key, group in groups.items()})
     if task.kind == "number":
-        _numbers(found, "error")
+        _numbers(found)
         return task
     given = {label_key(name): i for i, name in enumerate(found.names)}
 
@@ -111,27 +116,27 @@ def read_task(table: Table, column: str, cells: list[Any], kind: Kind | None) ->
             _log.warning("%s: the labels %s are one, %r", table.origin, shown(group), group[0])
     if len({number(key) is None for key in groups}) > 1 or NOT_APPLICABLE & groups.keys():
         _log.warning("%s: check that each of %s is meant as a label", table.origin, shown(names))
+    pieces = (re.split("[;|,]", key) for key in groups)
+    if kind is None and any(len(x) > 1 and set(map(label_key, x)) <= groups.keys() for x in pieces):
+        _log.warning("each cell of %r is taken for one class; --task labels splits them", column)
     return task._replace(labels=names)
 
 
-def targets(
-    table: Table,
-    column: str,
-    task: Task,
-    cells: list[Any],
-    unknown: Literal["error", "missing"] = "error",
-    first_row: int = 0,
-) -> np.ndarray:
-    """(N, task.columns): a class's index, 0 or 1 for each label, or a number. NaN is no label.
-
-    `first_row` is the row of `cells[0]` in the table, for messages.
-    """
-    found = _Column(table, column, cells, first_row)
+def targets(table: Table, column: str, task: Task, cells: list[Any]) -> np.ndarray:
+    """(N, task.columns): a class's index, 0 or 1 for each label, or a number. NaN is no label."""
+    found = _Column(table, column, cells)
     if task.kind == "number":
-        return _numbers(found, unknown)[found.index]
+        return _numbers(found)[found.index]
     known = {label_key(name): i for i, name in enumerate(task.labels)}
     several = task.kind == "labels"
     rows = found.lists(set(known)) if several else [(x,) for x in found.singles()]
+    if "" in found.cells and rows[at := found.cells.index("")] == ():
+        _log.warning(
+            "%r is empty in %d rows, which are taken to have none of its labels. Write #N/A in "
+            "those that nobody has labelled",
+            column,
+            found.counts[at],
+        )
     values = np.full((len(rows), task.columns), np.nan)
     for i, labels in enumerate(rows):
         keys = list(map(label_key, labels or ()))
@@ -141,7 +146,7 @@ def targets(
             if several:
                 values[i, [known[key] for key in keys]] = 1
         # -1 is how the hub marks the rows of a test split that has no labels.
-        elif unknown == "error" and not set(keys) <= {None, "-1", *NOT_APPLICABLE}:
+        elif not set(keys) <= {None, "-1", *NOT_APPLICABLE}:
             raise DataError(
                 f"{found.place(i)} has the label {strange[0][:60]!r} in {column!r}, which no "
                 f"training row has: those have {shown(task.labels)}. Spell it as they do, or "
@@ -185,7 +190,7 @@ def _check(found: _Column, task: Task, counts: dict[str, int]) -> None:
     if like_ids:
         raise DataError(
             f"{task.name!r} in {where} looks like an id: {lone} of its {len(counts)} values have "
-            "one row. Name the column of labels with --label-column"
+            "one row. Name the column of labels with --label-column, or their kind with --task"
         )
 
 
@@ -193,14 +198,14 @@ def _size(cell: _Cell) -> tuple[int, str]:
     return len(cell), str(cell)
 
 
-def _numbers(found: _Column, unknown: str) -> np.ndarray:
+def _numbers(found: _Column) -> np.ndarray:
     values = np.full((len(found.cells), 1), np.nan)
     for i, cell in enumerate(found.singles()):
         if (key := label_key(cell)) is None or key in NOT_APPLICABLE:
             continue
         if (value := number(key)) is not None:
             values[i] = value
-        elif unknown == "error":
+        else:
             raise DataError(
                 f"{found.place(i)} has {cell[:60]!r} in {found.name!r}; expected a number such as "
                 "1234.5. If the values are classes, train with --task class"

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from bayesian_transformer._data.errors import DataError
 from bayesian_transformer._data.formats.grid import MOST_TITLE_LINES, Rows, from_grid
-from bayesian_transformer._data.formats.part import Part, file_format, not_text, opened_text
+from bayesian_transformer._data.formats.part import Part, file_format, opened_text
 from bayesian_transformer._data.names import likely
 
 _SAMPLE = 1 << 18  # characters
@@ -35,8 +35,6 @@ def read_delimited(path: Path, encoding: str | None) -> Part:
     csv.field_size_limit(2**31 - 1)
     with opened_text(path, encoding) as file:
         sample = file.readlines(_SAMPLE)
-    if sample and "\0" in sample[0][:2]:
-        raise not_text(path, encoding, sample[0][:2].encode())
     delimiter, skip, _ = _dialect(path, sample)
     spaced = f"{delimiter} " in "".join(sample[skip : skip + 1])
     wrapped: list[int] = []  # the first row of a TSV file that takes several lines
@@ -91,16 +89,18 @@ def _refuse_joined_lines(cells: list[str], lines: int) -> None:
 
 def _dialect(path: Path, sample: list[str]) -> _Dialect:
     usual = _Dialect("," if file_format(path) == ".csv" else "\t", 0, [])
-    # Ignoring errors, DuckDB goes by the first line. Only a strict look finds a title.
+    # Ignoring errors, DuckDB goes by the first line. A strict look goes by all, and finds a title.
     first = _sniff(list(itertools.dropwhile(str.isspace, sample)), "ignore_errors = true") or usual
     if first.header[:1] == ["sep="]:
         return first._replace(skip=1)
+    strict = _sniff(sample, """quote = '"', escape = '"'""") or usual
+    if len(strict.header) > 1 and not strict.skip:
+        return strict
     if len(first.header) > 1:
         return first._replace(skip=0)
-    below = _sniff(sample, """quote = '"', escape = '"'""") or usual
-    if 0 < below.skip <= MOST_TITLE_LINES and likely("text", below.header):
-        _log.warning("%s: the lines above the header, line %d, are skipped", path, below.skip + 1)
-        return below
+    if 0 < strict.skip <= MOST_TITLE_LINES and likely("text", strict.header):
+        _log.warning("%s: the lines above the header, line %d, are skipped", path, strict.skip + 1)
+        return strict
     return usual
 
 
