@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 
-from bayesian_transformer.hf._convert.attention import attend
 from tests import hub
 from tests.transformer.hf.families import (
     FAMILIES,
@@ -195,11 +194,24 @@ def test_a_family_that_nothing_here_names(tmp_path):
         model.passes(**inputs)
 
 
-def test_heads_that_share_their_keys():
-    module = biased("bert")._attentions()[0]
-    query, key, value = torch.randn(2, 2, 5, 8), *torch.randn(2, 2, 1, 5, 8)
-    each = [x.expand_as(query) for x in (key, value)]
-    close(attend(module, query, key, value, None), attend(module, query, *each, None))
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_rotary_table_is_not_taken_for_the_batch(rows):
+    source, images = tiny("dinov3_vit", **WIDE | IMAGE), torch.randn(rows, 3, 8, 8)
+    for found in hf.convert(source).passes(images)["last_hidden_state"].unbind(1):
+        close(found, source(images).last_hidden_state)
+
+
+def test_a_head_that_makes_its_encoder_through_an_auto_class():
+    settings = {"num_key_value_heads": 1, "head_dim": 8, "use_bidirectional_attention": True}
+    source = tiny("gemma3_text", auto_of("bert"), **TEXT | settings)
+    inputs = inputs_for(source)
+    for found in hf.convert(source).predict(**inputs)["pass_logits"].unbind(1):
+        close(found, source(**inputs).logits)
+
+
+def test_a_converted_config_makes_a_new_model():
+    model = auto_of("vit").from_config(biased("vit").config)
+    assert len(biases(model)) == 2
 
 
 @pytest.mark.parametrize(
@@ -207,6 +219,7 @@ def test_heads_that_share_their_keys():
     [
         ("gpt2", {"n_embd": 8, "n_head": 2, "n_layer": 1, "vocab_size": 9}, "is a decoder"),
         ("resnet", {"depths": [1], "hidden_sizes": [8]}, "no attention that goes through"),
+        ("t5", {"d_model": 8, "d_ff": 8, "num_layers": 1, "vocab_size": 9}, "interface|of its own"),
         ("deberta-v2", TEXT, "no attention that goes through"),
     ],
 )

@@ -128,7 +128,9 @@ class Converted(Adaptable):
 
     @torch.no_grad()
     def _passes(self, inputs: dict[str, Any], run: branching.Run) -> dict[str, Tensor]:
-        inputs = branching.copies(inputs, branching.rows_of(inputs), run.k)
+        inputs = branching.copies(
+            inputs, branching.rows_of((inputs.get(self.main_input_name),), inputs), run.k
+        )
         with evaluating(self), branching.running(run):
             outputs = self(**inputs | {"return_dict": True})
         return {

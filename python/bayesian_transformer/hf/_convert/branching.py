@@ -13,13 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from bayesian_transformer._layers.masks import Masks
 from bayesian_transformer._layers.moments import pass_moments, token_mean
 from bayesian_transformer.hf._convert.anatomy import Stack
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
+_MAIN_INPUTS = (
+    *("input_ids", "pixel_values", "input_values", "input_features"),
+    *("inputs_embeds", "hidden_states"),
+)
 
 
 class _Thread(threading.local):
@@ -81,6 +85,8 @@ def running(run: Run) -> Iterator[None]:
 
 def add_hooks(model: nn.Module, stack: Stack) -> None:
     encoder = model.get_submodule(stack.encoder)
+    if _before_encoder in encoder._forward_pre_hooks.values():
+        return  # A head that makes its encoder through an Auto class gets a converted one.
     encoder.register_forward_pre_hook(_before_encoder, with_kwargs=True)
     encoder.register_forward_hook(_after_encoder)
     for index, path in enumerate(stack.blocks):
@@ -98,18 +104,18 @@ def copies(tree: Any, rows: int, k: int, axes: int = 2) -> Any:
     return tree_map_only(Tensor, repeat, tree)
 
 
-def rows_of(tree: Any) -> int:
-    """Tensors that all the samples share have fewer."""
-    sizes = [len(x) for x in tree_leaves(tree) if isinstance(x, Tensor) and x.dim() >= 2]
-    if not sizes:
-        raise TypeError("no input is a batch of tensors; expected those that forward takes")
-    return max(sizes)
+def rows_of(args: tuple[Any, ...], options: dict[str, Any]) -> int:
+    """Those of a call's main input. Other tensors, such as rotary tables, may have any number."""
+    for x in (*args[:1], *map(options.get, _MAIN_INPUTS)):
+        if isinstance(x, Tensor):
+            return len(x)
+    raise TypeError(f"no input is a tensor among {', '.join(_MAIN_INPUTS)}; expected one")
 
 
 def _before_encoder(_: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> _Call | None:
     if (run := current()) is None:
         return None
-    rows = rows_of((args, options))
+    rows = rows_of(args, options)
     run.batch = batch = rows // run.k
 
     def first_copy(x: Tensor) -> Tensor:

@@ -39,8 +39,9 @@ def config_class(stock: type[PreTrainedConfig]) -> Any:
         for auto in vars(modeling_auto).values():
             mapping = getattr(auto, "_model_mapping", None) if isinstance(auto, type) else None
             if mapping is not None and (found := mapping.get(stock, None)):
-                each = found if isinstance(found, tuple) else (found,)
-                mapping.register(own, tuple(map(model_class, each)), exist_ok=True)
+                several = isinstance(found, tuple)
+                made = tuple(map(model_class, found)) if several else model_class(found)
+                mapping.register(own, made, exist_ok=True)
     return _CONFIGS[stock]
 
 

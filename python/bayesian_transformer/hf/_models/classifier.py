@@ -83,10 +83,10 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
         self.token_counts.fit(texts.ids(), self._vocab_size())
         self._learn_markers(texts)
 
-    def _own_scores(self, texts: Inputs, blank: Tensor) -> dict[str, Tensor]:
+    def _own_scores(self, texts: Inputs) -> dict[str, Tensor]:
         if not self.token_counts.tokens.any():
             return {}
-        return {"unfamiliarity": self.token_counts(texts.ids()).masked_fill(blank, 1)}
+        return {"unfamiliarity": self.token_counts(texts.ids())}
 
     @torch.inference_mode(False)
     def _set_ngrams(self, path: NgramPath) -> None:

@@ -73,7 +73,7 @@ class Predictor(nn.Module):
     def _fit_mix(self, scored: dict[str, Tensor], table: Tensor) -> None:
         pass
 
-    def _own_scores(self, texts: Inputs, blank: Tensor) -> dict[str, Tensor]:
+    def _own_scores(self, texts: Inputs) -> dict[str, Tensor]:
         """Those that need no forward pass."""
         return {}
 
@@ -179,7 +179,9 @@ class Predictor(nn.Module):
         }
         del out["pass_deviations"]
         out = {name: self._tasks.in_units(x) if "logits" in name else x for name, x in out.items()}
-        out |= self._own_scores(texts, blank)
+        out |= self._own_scores(texts)
+        if (strange := out.get("unfamiliarity")) is not None:
+            out["unfamiliarity"] = strange.clamp(min=1).where(blank, strange)
         if len(by_task) == 1:
             out |= by_task[self._tasks[0].name]
         return out | {"tasks": by_task} if self._tasks.named else out
