@@ -31,6 +31,7 @@ def here(trained, tmp_path, monkeypatch):
 
 def test_the_folder_has_a_report_and_no_text(trained):
     assert sorted(x.name for x in trained.iterdir()) == ["model", "tickets.csv"]
+    assert len({path.stat().st_mode for path in (trained / "model").iterdir()}) == 1
     report = json.loads((trained / "model" / "report.json").read_text("utf-8"))
     assert sum(report["rows"].values()) == 500
     result = report["tasks"]["label"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,8 +77,7 @@ def train(
         stopping.restore_best(reader.model)
         _finish(reader, texts, data, parts, options)
         reader.model.config.text_column = text
-        reader.model.save_pretrained(run.model)
-        reader.tokenizer.save_pretrained(run.model)
+        _save(reader, run.model)
         del texts
         log.info("fitting the baseline")
         report = fit_report.report(reader, data, parts, history, options.max_error_rate)
@@ -124,6 +124,16 @@ def _learn(
     return history
 
 
+def _save(reader: TextModel, folder: Path) -> None:
+    try:
+        reader.model.save_pretrained(folder)
+        reader.tokenizer.save_pretrained(folder)
+    except Exception as error:  # Each of the writers has its own type for a full disk.
+        raise DataError(f"cannot write {folder}: {error}") from error
+    for path in folder.glob("*.safetensors"):  # which only their owner could read
+        shutil.copymode(folder / "config.json", path)
+
+
 def _sample(texts: Texts, seed: int) -> Texts:
     """As many rows as the fit of pairs or n-grams has memory for."""
     order = np.random.default_rng(seed).permutation(len(texts))
@@ -148,7 +158,13 @@ def _finish(
     # Choosing an epoch hardly fits the rows for stopping, and a small file needs them here too.
     rows = np.concatenate([parts.stopping, parts.calibration])
     first, second = (_texts(reader, data.select(x)) for x in (rows, parts.review))
-    model.calibrate(first.ids, labels=first.labels, batch_tokens=batch_tokens)
+    with warnings.catch_warnings(record=True) as doubts:
+        warnings.simplefilter("always", UserWarning)
+        model.calibrate(first.ids, labels=first.labels, batch_tokens=batch_tokens)
+    if any(doubt.category is UserWarning for doubt in doubts):
+        log.warning(
+            "Confidence may be off: the held-out rows are too few, all right, or right by chance."
+        )
     with warnings.catch_warnings():  # The report says where the rows are too few.
         warnings.simplefilter("ignore", UserWarning)
         model.fit_review_threshold(
