@@ -100,7 +100,8 @@ def digits(args: argparse.Namespace) -> Task:
     )
     strange = list(images[~known][-min(args.held_out, args.test) :])
     auto = transformers.AutoModelForImageClassification
-    options = {"num_labels": _KNOWN_DIGITS, "hidden_dropout_prob": 0.1}  # which MC dropout needs
+    # MC dropout needs some, and the source has none.
+    options: dict[str, Any] = {"num_labels": _KNOWN_DIGITS, "hidden_dropout_prob": 0.1}
     return Task(
         lambda: auto.from_pretrained(args.image_model, **options),
         lambda rows: {"pixel_values": torch.stack(rows)},

@@ -56,7 +56,7 @@ def parser() -> argparse.ArgumentParser:
         help="one class, several labels or a number, for all label columns or for each in turn "
         "(default: found from the labels)",
     )
-    add("--from", dest="earlier", metavar="PRETRAINED", help="a BERT, or a folder from train")
+    add("--from", dest="earlier", metavar="PRETRAINED", help="an encoder, or a folder from train")
     add(
         "--max-error-rate",
         metavar="RATE",
