@@ -201,6 +201,14 @@ def test_a_rotary_table_is_not_taken_for_the_batch(rows):
         close(found, source(images).last_hidden_state)
 
 
+def test_rotary_tables_are_not_rounded_with_the_weights(tmp_path):
+    stock("modernbert").save_pretrained(tmp_path)
+    source = auto_of("modernbert").from_pretrained(tmp_path, dtype=torch.bfloat16)
+    model = hf.convert(source)
+    for name, table in source.named_buffers():
+        close(model.get_buffer(name), table, atol=0, rtol=0)
+
+
 def test_a_head_that_makes_its_encoder_through_an_auto_class():
     settings = {"num_key_value_heads": 1, "head_dim": 8, "use_bidirectional_attention": True}
     source = tiny("gemma3_text", auto_of("bert"), **TEXT | settings)

@@ -58,5 +58,9 @@ def _copy_weights(source: nn.Module, converted: nn.Module) -> None:
             f"model differs from a stock {type(source).__name__} at {odd[0]}; convert it before "
             "adding adapters, quantising or replacing modules"
         )
+    buffers = dict(source.named_buffers())  # Rotary tables stay float32 in a half model.
+    for name, buffer in converted.named_buffers():
+        if name in buffers:
+            buffer.data = buffers[name].clone()
     for name, parameter in source.named_parameters():
         converted.get_parameter(name).requires_grad_(parameter.requires_grad)
