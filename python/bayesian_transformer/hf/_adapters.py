@@ -76,11 +76,12 @@ def _offer_targets(model: Adaptable) -> None:
 def _save_with_adapter(model: Adaptable, adapter: str, config: Any) -> None:
     from peft.utils import _set_trainable
 
+    given = list(config.modules_to_save or ())
+    _remove_inner_adapters(model)
     if "fitted_keys" not in model._modules:
         model.fitted_keys = FittedKeys()
         model.register_state_dict_pre_hook(_pack)
         model.register_load_state_dict_post_hook(_unpack)
-    given = list(config.modules_to_save or ())
     own = [
         name
         for name, module in model.named_modules()
@@ -90,6 +91,17 @@ def _save_with_adapter(model: Adaptable, adapter: str, config: Any) -> None:
     names = sorted({x if x[-1].isdigit() else x.rpartition(".")[2] for x in own} - set(given))
     config.modules_to_save = given + names
     _set_trainable(model, adapter, names, inference_mode=config.inference_mode)
+
+
+def _remove_inner_adapters(model: Adaptable) -> None:
+    """Targets such as "all-linear" reach into our modules, where a loader would put no adapter."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for path, own in list(model.named_modules()):
+        if _OWN.search(path):
+            for name, module in list(own.named_modules(prefix=path)):
+                if isinstance(module, BaseTunerLayer):
+                    model.set_submodule(name, module.get_base_layer())
 
 
 def _pack(model: Any, *_: Any) -> None:

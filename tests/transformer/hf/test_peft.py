@@ -92,3 +92,11 @@ def test_what_an_adapter_would_lose_is_refused(action):
     model = peft.get_peft_model(toy.make_model(), peft.LoraConfig(task_type="SEQ_CLS"))
     with pytest.raises(ValueError, match="which an adapter does not save"):
         action(model)
+
+
+def test_all_linear_leaves_our_own_modules_whole(tmp_path):
+    base = base_of("ours")
+    inputs = families.inputs_for(base, 40)
+    model = tuned(base, inputs, task_type="SEQ_CLS", target_modules="all-linear")
+    model.save_pretrained(tmp_path)
+    close(peft.PeftModel.from_pretrained(base, tmp_path).predict(**inputs), model.predict(**inputs))
