@@ -77,6 +77,11 @@ def _save_with_adapter(model: Adaptable, adapter: str, config: Any) -> None:
     from peft.utils import _set_trainable
 
     given = list(config.modules_to_save or ())
+    if config.inference_mode and "averaging" not in given:
+        raise ValueError(
+            f"the adapter {adapter!r} holds no position bias. Merge a stock model's adapter before "
+            "converting, and give a new one inference_mode=False"
+        )
     _remove_inner_adapters(model)
     if "fitted_keys" not in model._modules:
         model.fitted_keys = FittedKeys()

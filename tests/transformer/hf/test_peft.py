@@ -100,3 +100,11 @@ def test_all_linear_leaves_our_own_modules_whole(tmp_path):
     model = tuned(base, inputs, task_type="SEQ_CLS", target_modules="all-linear")
     model.save_pretrained(tmp_path)
     close(peft.PeftModel.from_pretrained(base, tmp_path).predict(**inputs), model.predict(**inputs))
+
+
+def test_a_stock_models_adapter_is_refused_with_the_cure(tmp_path):
+    source = families.stock("bert")
+    converted = hf.convert(source)
+    peft.get_peft_model(source, peft.LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="Merge a stock model's adapter before converting"):
+        peft.PeftModel.from_pretrained(converted, tmp_path)
