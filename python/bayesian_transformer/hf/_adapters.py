@@ -52,6 +52,15 @@ class Adaptable(nn.Module):
                 "get_peft_model and save that model, or after merge_and_unload"
             )
 
+    def _refuse_prompts(self) -> None:
+        """Prompt learning sets no `peft_config` here, and shows only in the head that it wraps."""
+        wrapped = any(getattr(child, "modules_to_save", None) for child in self.children())
+        if wrapped and "_peft_config" not in self.__dict__:
+            raise ValueError(
+                "the adapter learns prompts, which only its forward adds to the input; call that, "
+                "or use an adapter inside the model, such as LoRA"
+            )
+
 
 class FittedKeys(nn.Module):
     """Carries the config's fitted keys in an adapter, which saves tensors alone."""

@@ -108,3 +108,11 @@ def test_a_stock_models_adapter_is_refused_with_the_cure(tmp_path):
     peft.get_peft_model(source, peft.LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="Merge a stock model's adapter before converting"):
         peft.PeftModel.from_pretrained(converted, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["ours", "roberta"])
+def test_predict_does_not_skip_learnt_prompts(family):
+    sizes = {"token_dim": 16, "num_attention_heads": 2, "num_layers": 2, "num_virtual_tokens": 2}
+    config = peft.PromptTuningConfig(task_type="SEQ_CLS", **sizes)
+    with pytest.raises(ValueError, match="the adapter learns prompts"):
+        peft.get_peft_model(base_of(family), config).predict([[4, 5]])

@@ -128,6 +128,7 @@ class Converted(Adaptable):
 
     @torch.no_grad()
     def _passes(self, inputs: dict[str, Any], run: branching.Run) -> dict[str, Tensor]:
+        self._refuse_prompts()
         inputs = branching.copies(
             inputs, branching.rows_of((inputs.get(self.main_input_name),), inputs), run.k
         )

@@ -135,6 +135,7 @@ class BayesianTransformerForSequenceClassification(Predictor, Network):
         return super()._read(**inputs).without_padding()
 
     def _score_batch(self, batch: dict[str, Any], branch_layers: int) -> dict[str, Tensor]:
+        self._refuse_prompts()
         k = self.config.k_permutations
         x, masks = self._embed(batch["input_ids"], batch.get("attention_mask"), read=True)
         layers = list(self.layers)
