@@ -52,6 +52,15 @@ class Adaptable(nn.Module):
                 "get_peft_model and save that model, or after merge_and_unload"
             )
 
+    def _refuse_prompts(self) -> None:
+        """Prompt learning sets no `peft_config` here, and shows only in the head that it wraps."""
+        wrapped = any(getattr(child, "modules_to_save", None) for child in self.children())
+        if wrapped and "_peft_config" not in self.__dict__:
+            raise ValueError(
+                "the adapter learns prompts, which only its forward adds to the input; call that, "
+                "or use an adapter inside the model, such as LoRA"
+            )
+
 
 class FittedKeys(nn.Module):
     """Carries the config's fitted keys in an adapter, which saves tensors alone."""
@@ -76,11 +85,17 @@ def _offer_targets(model: Adaptable) -> None:
 def _save_with_adapter(model: Adaptable, adapter: str, config: Any) -> None:
     from peft.utils import _set_trainable
 
+    given = list(config.modules_to_save or ())
+    if config.inference_mode and "averaging" not in given:
+        raise ValueError(
+            f"the adapter {adapter!r} holds no position bias. Merge a stock model's adapter before "
+            "converting, and give a new one inference_mode=False"
+        )
+    _remove_inner_adapters(model)
     if "fitted_keys" not in model._modules:
         model.fitted_keys = FittedKeys()
         model.register_state_dict_pre_hook(_pack)
         model.register_load_state_dict_post_hook(_unpack)
-    given = list(config.modules_to_save or ())
     own = [
         name
         for name, module in model.named_modules()
@@ -90,6 +105,17 @@ def _save_with_adapter(model: Adaptable, adapter: str, config: Any) -> None:
     names = sorted({x if x[-1].isdigit() else x.rpartition(".")[2] for x in own} - set(given))
     config.modules_to_save = given + names
     _set_trainable(model, adapter, names, inference_mode=config.inference_mode)
+
+
+def _remove_inner_adapters(model: Adaptable) -> None:
+    """Targets such as "all-linear" reach into our modules, where a loader would put no adapter."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for path, own in list(model.named_modules()):
+        if _OWN.search(path):
+            for name, module in list(own.named_modules(prefix=path)):
+                if isinstance(module, BaseTunerLayer):
+                    model.set_submodule(name, module.get_base_layer())
 
 
 def _pack(model: Any, *_: Any) -> None:

@@ -92,3 +92,27 @@ def test_what_an_adapter_would_lose_is_refused(action):
     model = peft.get_peft_model(toy.make_model(), peft.LoraConfig(task_type="SEQ_CLS"))
     with pytest.raises(ValueError, match="which an adapter does not save"):
         action(model)
+
+
+def test_all_linear_leaves_our_own_modules_whole(tmp_path):
+    base = base_of("ours")
+    inputs = families.inputs_for(base, 40)
+    model = tuned(base, inputs, task_type="SEQ_CLS", target_modules="all-linear")
+    model.save_pretrained(tmp_path)
+    close(peft.PeftModel.from_pretrained(base, tmp_path).predict(**inputs), model.predict(**inputs))
+
+
+def test_a_stock_models_adapter_is_refused_with_the_cure(tmp_path):
+    source = families.stock("bert")
+    converted = hf.convert(source)
+    peft.get_peft_model(source, peft.LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="Merge a stock model's adapter before converting"):
+        peft.PeftModel.from_pretrained(converted, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["ours", "roberta"])
+def test_predict_does_not_skip_learnt_prompts(family):
+    sizes = {"token_dim": 16, "num_attention_heads": 2, "num_layers": 2, "num_virtual_tokens": 2}
+    config = peft.PromptTuningConfig(task_type="SEQ_CLS", **sizes)
+    with pytest.raises(ValueError, match="the adapter learns prompts"):
+        peft.get_peft_model(base_of(family), config).predict([[4, 5]])
