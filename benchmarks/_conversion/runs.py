@@ -94,9 +94,13 @@ def run(task: Task, seed: int) -> dict[str, dict[str, float]]:
     converted = hf.convert(plain)
     for model in (plain, converted):
         fine_tune(model, task, seed)
+    dropping = plain
+    if task.with_dropout is not None:
+        torch.manual_seed(seed)
+        fine_tune(dropping := task.with_dropout(), task, seed)
     figures = {
         "unconverted": quality(stock_logits(plain, task, 1), task),
-        "mc_dropout": quality(stock_logits(plain, task, _PASSES), task),
+        "mc_dropout": quality(stock_logits(dropping, task, _PASSES), task),
         "converted": quality(lambda rows: converted.predict(rows)["pass_logits"], task),
     }
     figures["converted"] |= distances(converted, task, "distance from fine-tuning")
@@ -114,7 +118,7 @@ def costs(task: Task, seconds: float) -> dict[str, float]:
     plain, rows = task.source().eval(), task.test.inputs[:_BATCH]
     converted, batch = hf.convert(plain), task.collate(rows)
     converted.fit_unfamiliarity(rows)
-    dropping = stock_logits(task.source(), task, _PASSES)
+    dropping = stock_logits((task.with_dropout or task.source)(), task, _PASSES)
     works: dict[str, Callable[[], object]] = {
         "source": lambda: plain(**batch),
         "forward": lambda: converted(**batch),

@@ -1,6 +1,7 @@
 """A task of texts and one of images, each with inputs of another kind to notice."""
 
 import argparse
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class Task(NamedTuple):
     shifts: dict[str, tuple[list[Tensor], list[Tensor]]]  # the usual inputs, and the strange ones
     epochs: int
     lr: float
+    with_dropout: Callable[[], Any] | None = None  # for MC dropout, if the source has none
 
 
 def reviews(args: argparse.Namespace) -> Task:
@@ -100,10 +102,9 @@ def digits(args: argparse.Namespace) -> Task:
     )
     strange = list(images[~known][-min(args.held_out, args.test) :])
     auto = transformers.AutoModelForImageClassification
-    # MC dropout needs some, and the source has none.
-    options: dict[str, Any] = {"num_labels": _KNOWN_DIGITS, "hidden_dropout_prob": 0.1}
+    source = functools.partial(auto.from_pretrained, args.image_model, num_labels=_KNOWN_DIGITS)
     return Task(
-        lambda: auto.from_pretrained(args.image_model, **options),
+        source,
         lambda rows: {"pixel_values": torch.stack(rows)},
         train,
         calibration,
@@ -111,4 +112,5 @@ def digits(args: argparse.Namespace) -> Task:
         {"digits 7 to 9": (test.inputs[: len(strange)], strange)},
         epochs=2,
         lr=5e-5,
+        with_dropout=functools.partial(source, hidden_dropout_prob=0.1),
     )
