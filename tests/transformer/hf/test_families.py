@@ -146,6 +146,17 @@ def test_the_bias_learns_under_trainers_own_optimiser(tmp_path):
     assert out["pass_logits"].std(1).max() > 1e-5 and "unfamiliarity" in out
 
 
+@pytest.mark.parametrize("family", ["vit", "dinov2"])
+def test_trainer_restores_every_weight_of_a_checkpoint(family, tmp_path):
+    saved, model = biased(family), biased(family)
+    rows = [{"pixel_values": x, "labels": 0} for x in inputs_for(saved)["pixel_values"]]
+    quiet = {"use_cpu": True, "report_to": "none", "max_steps": 1}
+    arguments = transformers.TrainingArguments(tmp_path, **quiet)
+    transformers.Trainer(saved, arguments, train_dataset=rows).train()
+    transformers.Trainer(model, arguments)._load_from_checkpoint(str(tmp_path / "checkpoint-1"))
+    close(model.state_dict(), saved.state_dict())
+
+
 def test_sounds_of_unlike_lengths_and_bad_samples():
     model, sounds = biased("wav2vec2"), [torch.randn(n).numpy() for n in (36, 20, 36)]
     together = model.predict(sounds)["probs"]

@@ -78,6 +78,11 @@ class Converted(Adaptable):
         model._start_unfitted(absent)
         return (model, info) if output_loading_info else model
 
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        """Under the modules' own names: `Trainer` would skip renamed weights as it resumes."""
+        save = super().save_pretrained  # type: ignore[misc]
+        return save(*args, **{"save_original_format": False} | kwargs)
+
     def _start_unfitted(self, absent: list[str]) -> None:
         """Called after loading, with the keys that were left as raw memory."""
 
