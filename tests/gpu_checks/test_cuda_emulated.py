@@ -81,7 +81,7 @@ def test_hard_samples_match_the_oracles_noise_and_the_fallback(n, dtype):
     scores, key = torch.randn(n, n, 2).to(dtype).permute(2, 1, 0), torch.randint(2**32, (4,))[::2]
     out = sample(scores, key, 0.7)
     assert_best_permutations(out, scores + 0.7 * oracle.gumbel_noise(key.tolist(), out.shape))
-    noisy = reference.noisy_scores(Problem(scores, None, key, None, 3, 1.0, 1, 0.7, True))
+    noisy = reference.noisy_scores(Problem(scores, key=key, n_samples=3, noise_scale=0.7))
     assert torch.equal(out.float(), reference.matching(noisy, "cpu"))
 
 

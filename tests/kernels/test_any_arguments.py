@@ -115,7 +115,7 @@ def test_a_call_gives_what_the_reference_does_or_is_refused(name, monkeypatch):
 def test_a_backward_call_survives_anything_as_its_saved_tensor(name):
     rng, arguments, kernels = random.Random(name), samples()[name], torch.ops.bayes_kernels_cpu
     if name == "sinkhorn":  # large enough to keep its iterations
-        arguments = (torch.randn(2, 30, 30), None, *arguments[2:])
+        arguments = (torch.randn(2, 30, 30), *[None] * 4, *arguments[5:])
     *results, saved = getattr(kernels, name)(*arguments, True)
     backward, answered = getattr(kernels, f"{name}_backward"), 0
     for _ in range(100):

@@ -22,7 +22,10 @@ def samples():
             *(heads, heads, heads, torch.randn(3, 3), torch.zeros(1, 2, 2), order),
             *(order.expand(2, 6), mask[:, None, None], mask, key, 0.1, False, 0.5, "mean_var"),
         ),
-        "sinkhorn": (scores, key, key, torch.tensor(0.5), 2, 1.0, 3, 1.0, False),
+        "sinkhorn": (
+            *(scores, None, None, key, key, key, torch.tensor(0.5)),
+            *(2, 1.0, 3, 1.0, False, False, None, False),
+        ),
         "linear_assignment": (scores, False, True),
         "fused_linear": (
             *(x, weight, vector, torch.randn(2, 6, 5), vector, vector, None, None, mask, key),

@@ -1,3 +1,3 @@
-"""`sinkhorn` and `gumbel_sinkhorn`: relaxed permutations, and samples of them."""
+"""`sinkhorn` and `gumbel_sinkhorn`: transport plans, relaxed permutations, and samples of them."""
 
 BACKENDS = ("cpu", "triton", "cuda")

@@ -1,5 +1,7 @@
 """The fused SIMD kernels in csrc/sinkhorn/cpu/."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +16,6 @@ DEVICE = "cpu"
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Hard samples use the assignment solver.
 LIBRARY = build.Library.simd("sinkhorn", "assignment")
-_LARGEST_ACROSS_BATCH = 16  # that layout keeps no vectors
 _NOTHING = 2  # the size of `saved` without vectors: tracing would put a guard on 0 or 1
 
 
@@ -25,42 +26,46 @@ def why_missing() -> str | None:
 def saved_layout(p: Problem) -> Layout:
     """Room for each iteration's two vectors, if they take a quarter of the matrix at most.
 
-    Otherwise the backward pass runs the iterations again. The size is arithmetic, not a branch,
-    so that tracing puts no guard on n.
+    Otherwise the backward pass runs the iterations again, and with `tol` it is told how many each
+    matrix took. The size is arithmetic, not a branch, so that tracing puts no guard on the shape.
     """
-    count, n, _ = p.scores.shape
-    smallest = max(8 * p.n_iters, _LARGEST_ACROSS_BATCH + 1)
-    size = p.n_samples * count * 2 * p.n_iters * n
+    count, r, c = p.scores.shape
+    vectors = p.n_iters * (r + c)
+    size = p.n_samples * count * vectors
     # The symbolic functions would take a tenth of a small call's time.
     lower, higher = (min, max) if isinstance(size, int) else (torch.sym_min, torch.sym_max)
-    kept = 0 if p.hard else lower(1, n // smallest)
+    if p.tol is not None:
+        return Layout((higher(count, _NOTHING),), torch.float32)
+    kept = 0 if p.hard else lower(1, r * c // higher(4 * vectors, 1))
     return Layout((higher(kept * size, _NOTHING),), torch.float32)
 
 
-def forward(p: Problem, out: Tensor, saved: Tensor) -> None:
+def forward(p: Problem, out: Tensor, error: Tensor | None, saved: Tensor) -> None:
     if p.sizes is not None:
-        out.zero_()
-    if p.sizes is not None or len(saved) == _NOTHING:
-        saved.zero_()
-    _call("forward", p, saved, p.hard, view(out))
+        out.fill_(-math.inf if p.log else 0)
+    saved.zero_()
+    _call("forward", p, saved, p.hard, view(out), view(error))
 
 
-def backward(p: Problem, saved: Tensor, grad_out: Tensor, grad: Tensor) -> None:
+def backward(
+    p: Problem, saved: Tensor, grad_out: Tensor, grad: Tensor, grad_sums: Sequence[Tensor] | None
+) -> None:
     direct = p.n_samples == 1 and grad.dtype == torch.float32
     each = grad.unsqueeze(0) if direct else grad.new_empty(grad_out.shape, dtype=torch.float32)
     if p.sizes is not None:
-        each.zero_()
-    _call("backward", p, saved, view(grad_out), view(each), view(None if direct else grad))
+        for x in (each, *(grad_sums or ())):
+            x.zero_()
+    grads = each, None if direct else grad, *(grad_sums or (None, None))
+    _call("backward", p, saved.contiguous(), view(grad_out), *map(view, grads))
 
 
 def _call(entry: str, p: Problem, saved: Tensor, *arguments: Any) -> None:
     module = build.load(LIBRARY)
     scores = p.scores.expand(p.n_samples, -1, -1, -1)
     tau = p.tau if p.tau_tensor is None else p.tau_tensor.item()
-    samples, count, n, _ = scores.shape
-    history = None if len(saved) == _NOTHING else saved.contiguous().view(samples, count, -1, n)
-    options = *native.words(p.key), p.noise_scale, tau, p.n_iters
-    problem = module.Problem(
-        samples, count, n, view(scores), view(p.sizes), *options, view(history)
-    )
+    counts = None if p.tol is None else saved
+    history = saved if counts is None and len(saved) != _NOTHING else None
+    given = map(view, (scores, p.row_sums, p.col_sums, p.sizes, p.column_sizes))
+    options = *native.words(p.key), p.noise_scale, tau, p.n_iters, p.log, p.tol or 0.0
+    problem = module.Problem(*scores.shape, *given, *options, view(history), view(counts))
     native.call(module, entry, problem, *arguments)

@@ -9,7 +9,7 @@ from tests.kernels.philox import philox
 
 
 def gumbel_noise(key, shape):
-    """float64 noise of shape (samples, matrices, n, n), for a key of two words."""
+    """float64 noise of shape (samples, matrices, r, c), for a key of two words."""
     s, m, i, j = np.indices(shape, dtype=np.uint64)
     words = philox([j, i // 4, m, s], key)
     word = np.choose((i % 4).astype(int), words)
@@ -28,6 +28,26 @@ def sinkhorn(scores, tau=1.0, n_iters=20, sizes=None):
     for _ in range(n_iters):
         logs = logs.log_softmax(-1).log_softmax(-2)
     return logs.exp()
+
+
+def transport(scores, a, b, tau=1.0, n_iters=20, log=False):
+    """One matrix with positive sums, by potentials in the log domain."""
+    logs, g = scores / tau, torch.zeros_like(b)
+    for _ in range(n_iters):
+        f = a.log() - (logs + g).logsumexp(1)
+        g = b.log() - (logs + f[:, None]).logsumexp(0)
+    logs = logs + f[:, None] + g
+    return logs if log else logs.exp()
+
+
+def transport_by_scaling(scores, a, b, tau=1.0, n_iters=20, log=False):
+    """The same by scaling vectors, which take sums of 0 too, but need a moderate `tau`."""
+    kernel, v = (scores / tau).exp(), torch.ones_like(b)
+    for _ in range(n_iters):
+        u = a / (kernel @ v)
+        v = b / (u @ kernel)
+    plan = u[:, None] * kernel * v
+    return plan.masked_fill(plan == 0, 1).log().masked_fill(plan == 0, -math.inf) if log else plan
 
 
 def has_better_matching(cost, columns, tolerance=0.0):

@@ -26,7 +26,7 @@ def assert_distributed(probabilities):
 
 def test_the_noise_is_gumbel_and_uncorrelated():
     problem = Problem(
-        torch.zeros(8, 64, 64), None, torch.tensor([1, 2]), None, 8, 1.0, 1, 1.0, False
+        torch.zeros(8, 64, 64), key=torch.tensor([1, 2]), n_samples=8, noise_scale=1.0
     )
     noise = reference.noisy_scores(problem).double()
     assert_distributed((-(-noise).exp()).exp())

@@ -30,5 +30,5 @@ def forward(p: Problem, positions: Tensor, ranks: Tensor, relaxed: Tensor, saved
 def backward(p: Problem, saved: Tensor, grad_relaxed: Tensor, grad: Tensor) -> None:
     holders, tau = saved[:-1].view(len(grad), 1, -1), saved[-1:].view(torch.float64)[0]
     upstream = grad_relaxed.gather(2, holders.expand_as(grad)).unsqueeze(0)
-    samples = Samples(p.scores, None, p.key, tau, 1, 1.0, N_ITERS, 1.0, True)
-    sinkhorn.backward(samples, saved, upstream, grad)
+    samples = Samples(p.scores, key=p.key, tau_tensor=tau, n_iters=N_ITERS, noise_scale=1.0)
+    sinkhorn.backward(samples, saved, upstream, grad, None)
