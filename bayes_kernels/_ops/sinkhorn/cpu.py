@@ -16,6 +16,7 @@ DEVICE = "cpu"
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Hard samples use the assignment solver.
 LIBRARY = build.Library.simd("sinkhorn", "assignment")
+_LARGEST_ACROSS_BATCH = 16  # that layout keeps no vectors
 _NOTHING = 2  # the size of `saved` without vectors: tracing would put a guard on 0 or 1
 
 
@@ -43,8 +44,13 @@ def saved_layout(p: Problem) -> Layout:
 def forward(p: Problem, out: Tensor, error: Tensor | None, saved: Tensor) -> None:
     if p.sizes is not None:
         out.fill_(-math.inf if p.log else 0)
-    saved.zero_()
+    if p.sizes is not None or p.tol is not None or len(saved) == _NOTHING or _is_small(p):
+        saved.zero_()  # the kernel may leave some of it
     _call("forward", p, saved, p.hard, view(out), view(error))
+
+
+def _is_small(p: Problem) -> bool:
+    return max(p.scores.shape[1:]) <= _LARGEST_ACROSS_BATCH
 
 
 def backward(

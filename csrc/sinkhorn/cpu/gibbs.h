@@ -1,8 +1,8 @@
-// The matrix that is scaled: K_ij = 2^((x_ij - r_i - c_j) log2(e) / tau + a_i + b_j).
+// The matrix that is scaled: K_ij = 2^((x_ij - r_i - c_j) log2(e) / tau + s_i + t_j).
 //
 // x holds the noisy scores. r_i is the largest of row i, and c_j the largest of column j once r is
 // taken off, so that at any tau each row and column starts with a 1 as its largest entry. The
-// differences are taken in double, since a small tau magnifies their rounding. The shifts a and b
+// differences are taken in double, since a small tau magnifies their rounding. The shifts s and t
 // are whole numbers, which the iterations move here from their scaling vectors.
 // A mild matrix needs none of this: see mild.h.
 #pragma once
@@ -18,12 +18,13 @@ class Gibbs : public Grid<Layout> {
   using Base::kPanelFloats, Base::kRows;
 
  public:
-  using Base::layout, Base::length, Base::column_floats;
+  using Base::layout, Base::row_length, Base::column_length, Base::column_floats;
 
   Gibbs(const SinkhornProblem& p, int threads)
-      : Base(p.n, threads), empty_rows(length()), empty_columns(length()), p_(p), mild_(p),
-        scale_(std::min(kLog2e / p.tau, std::numeric_limits<double>::max())),
-        row_max_(length()), column_max_(ceil_div(p.n, Base::kChunkRows) * length()) {}
+      : Base(p, threads), empty_rows(row_length()), empty_columns(column_length()), p_(p),
+        mild_(p), scale_(std::min(kLog2e / p.tau, std::numeric_limits<double>::max())),
+        row_max_(row_length()), column_max_(ceil_div(p.rows, Base::kChunkRows) * column_length()),
+        offsets_(p.log ? column_length() : 0) {}
 
   // 1 where all is -inf, and otherwise 0. Added to a sum, it keeps the reciprocal finite.
   Buffer<float> empty_rows, empty_columns;
@@ -37,17 +38,20 @@ class Gibbs : public Grid<Layout> {
       this->for_each_panel([&](int64_t, int64_t row) {
         if (mild && !mild_.build(layout, row, this->panel(row))) mild = false;
       });
-      for (int64_t i = 0; i < layout.rows(); ++i)
-        empty_rows[i] = empty_columns[i] = i >= layout.size();
-      return mild;
+      const Block block = layout.block();
+      std::fill(std::fill_n(+empty_rows, block.rows, 0.f), empty_rows + layout.rows(), 1.f);
+      std::fill(std::fill_n(+empty_columns, block.columns, 0.f), empty_columns + column_floats(), 1.f);
+      return is_mild_ = mild;
     }
     return false;
   }
 
+  bool is_mild() const { return Layout::kMatrices == 1 && is_mild_; }
+
   BK_NOINLINE void build(const float* row_shifts, const float* column_shifts) {
     this->for_each_panel([&](int64_t chunk, int64_t row) {
       read_panel(row);
-      raise_column_max(row, column_max_ + chunk * length());
+      raise_column_max(row, column_max_ + chunk * column_length());
     });
     finish_column_max();
     this->for_each_panel(
@@ -63,6 +67,55 @@ class Gibbs : public Grid<Layout> {
       exp2<1>(&x);
       store(v + j, x);
     }
+  }
+
+  // out = u K v
+  void write(const View& out, const float* u, const float* v) const {
+    this->for_each_panel([&](int64_t, int64_t row) {
+      const Vec* tile = this->panel(row);
+      if constexpr (Layout::kMatrices == 1)
+        if (Layout::prefers_rows(out)) return layout.write_rows(out, row, tile, u, v);
+      for (int64_t c = 0; c < layout.vectors(); ++c, tile += kRows) {
+        layout.prefetch(out, row + kRows, c);
+        Vec scaled[kRows];
+        BK_UNROLL for (int r = 0; r < kRows; ++r)
+          scaled[r] = tile[r] * Layout::of_row(u, row + r) * load(v + c * kLanes);
+        layout.write(out, row, c, scaled);
+      }
+    });
+  }
+
+  // Its logarithm, from the scores, since K may have underflowed. One matrix, with no noise.
+  void write_logs(const View& out, const float* u, const float* v, const float* row_shifts,
+                  const float* column_shifts) {
+    constexpr double kLn2 = 1 / kLog2e;
+    const auto offset = [&](const float* scaling, const float* shifts, int64_t k) {
+      return std::log(static_cast<double>(scaling[k])) + (is_mild() ? 0 : shifts[k] * kLn2);
+    };
+    if (is_mild()) {
+      std::fill_n(+row_max_, layout.rows(), 0.);
+      std::fill_n(+column_max_, column_floats(), 0.);
+    }
+    for (int64_t j = 0; j < column_floats(); ++j) offsets_[j] = offset(v, column_shifts, j);
+    const double over_tau = scale_ * kLn2;
+    this->for_each_panel([&](int64_t, int64_t row) {
+      double row_offsets[kRows];
+      for (int r = 0; r < kRows; ++r) row_offsets[r] = offset(u, row_shifts, row + r);
+      for (int64_t c = 0; c < layout.vectors(); ++c) {
+        layout.prefetch(p_.scores, row + kRows, c);
+        layout.prefetch(out, row + kRows, c);
+        Vec tile[kRows];
+        layout.read(p_.scores, row, c, 0, tile);
+        const auto logs = [&](int r, int half) BK_INLINE_LAMBDA {
+          const int64_t j = c * kLanes + half * kDoubleLanes;
+          const DVec below = below_row_max(tile, row_max_ + row, r, half);
+          return (below - load_doubles(column_max_ + j)) * over_tau +
+                 (load_doubles(offsets_ + j) + row_offsets[r]);
+        };
+        BK_UNROLL for (int r = 0; r < kRows; ++r) tile[r] = to_floats(logs(r, 0), logs(r, 1));
+        layout.write(out, row, c, tile);
+      }
+    });
   }
 
  private:
@@ -115,7 +168,7 @@ class Gibbs : public Grid<Layout> {
         double* own = column_max_ + j + half * kDoubleLanes;
         DVec x = load_doubles(own);
         for (int64_t chunk = 1; chunk < this->chunks(); ++chunk)
-          x = max(x, load_doubles(own + chunk * length()));
+          x = max(x, load_doubles(own + chunk * column_length()));
         empty[half] = x == -kDoubleInf ? splat_double(1) : DVec{};
         store_doubles(own, x == -kDoubleInf ? DVec{} : x);
       }
@@ -136,6 +189,9 @@ class Gibbs : public Grid<Layout> {
                             (below_row_max(tile, row_max, r, 1) - high) * scale) +
                   (Layout::of_row(row_shifts, row + r) + shift);
     }
+    // Nothing bounds an entry whose row and column both have a sum of 0.
+    if (p_.row_sums)
+      for (Vec* x = this->panel(row); x < tile; ++x) *x = min(splat(126.f), *x);
     for (Vec* x = this->panel(row); x < tile; x += 4) exp2<4>(x);
   }
 
@@ -144,6 +200,8 @@ class Gibbs : public Grid<Layout> {
   double scale_;
   Buffer<double> row_max_;
   Buffer<double> column_max_;  // for each chunk, and then in the first for the whole matrix
+  Buffer<double> offsets_;     // of the columns, in `write_logs`
+  bool is_mild_ = false;
 };
 
 }  // namespace bk::BK_ISA

@@ -17,13 +17,15 @@ class Grid {
   static constexpr int kPanelFloats = kRows * Layout::kRowFloats;
   static constexpr int64_t kChunkRows = 64;
 
-  Grid(int64_t n, int threads)
-      : threads_(threads), length_(Layout::length(n)),
-        tiles_(round_up(n, kRows) * length_), totals_(ceil_div(n, kChunkRows) * length_) {}
+  Grid(const SinkhornProblem& p, int threads)
+      : threads_(threads), row_length_(Layout::length(p.rows)), length_(Layout::length(p.columns)),
+        tiles_(round_up(p.rows, kRows) * length_), totals_(ceil_div(p.rows, kChunkRows) * length_) {}
 
   Layout layout;
 
-  int64_t length() const { return length_; }  // floats enough for the rows, or for the columns
+  // Floats enough for a value for each row, or each column, of any item; and those of this one.
+  int64_t row_length() const { return row_length_; }
+  int64_t column_length() const { return length_; }
   int64_t row_floats() const { return layout.rows() * Layout::kRowFloats; }
   int64_t column_floats() const { return layout.vectors() * kLanes; }
   int64_t chunks() const { return ceil_div(layout.rows(), kChunkRows); }
@@ -63,9 +65,11 @@ class Grid {
   template <class Finish>
   BK_INLINE void finish_columns(const Finish& finish) const {
     const int64_t count = chunks();
+    if (count > kChunksAtOnce) add_chunks_in_pairs(count);
     for (int64_t j = 0, end = column_floats(); j < end; j += kLanes) {
       Vec total = load(totals_ + j);
-      for (int64_t chunk = 1; chunk < count; ++chunk) total += load(totals_ + chunk * length_ + j);
+      for (int64_t chunk = 1; chunk < std::min(count, kChunksAtOnce); ++chunk)
+        total += load(totals_ + chunk * length_ + j);
       finish(j, total);
     }
   }
@@ -81,7 +85,9 @@ class Grid {
       for (int64_t row = begin; row < end + lag; row += kRows) {
         if (row < end) {
           Vec dots[kRows];
-          multiply(panel(row), x, dots);
+          multiply(panel(row), x, std::min(column_floats(), kFloatsAtOnce), dots);
+          if (Layout::kMatrices == 1 && column_floats() > kFloatsAtOnce)
+            dots[0] += multiply_rest(panel(row), x);
           BK_UNROLL for (int k = 0; k < kPanelFloats; k += kLanes) {
             const int64_t i = row * Layout::kRowFloats + k;
             store(w + i, weigh(i, dots[k / kLanes]));
@@ -96,6 +102,18 @@ class Grid {
 
  private:
   static constexpr int64_t kCachedFloats = 4096;
+  // Longer sums are split, or their rounding would grow with a tall or a wide matrix's length.
+  static constexpr int64_t kChunksAtOnce = 64, kFloatsAtOnce = 4096;
+
+  BK_NOINLINE void add_chunks_in_pairs(int64_t count) const {
+    while (count > kChunksAtOnce) {
+      const int64_t left = std::max(ceil_div(count, 2), kChunksAtOnce);
+      for (int64_t chunk = left; chunk < count; ++chunk)
+        for (int64_t j = 0; j < column_floats(); j += kLanes)
+          store(totals(chunk - left) + j, load(totals(chunk - left) + j) + load(totals(chunk) + j));
+      count = left;
+    }
+  }
 
   template <class Body>
   BK_INLINE void run_chunks(int64_t begin, int64_t end, const Body& body) const {
@@ -108,13 +126,22 @@ class Grid {
     body(chunk, chunk * kChunkRows, std::min(layout.rows(), (chunk + 1) * kChunkRows));
   }
 
-  BK_INLINE void multiply(const Vec* tile, const float* x, Vec* dots) const {
+  BK_INLINE void multiply(const Vec* tile, const float* x, int64_t floats, Vec* dots) const {
     BK_UNROLL for (int r = 0; r < kRows; ++r) dots[r] = Vec{};
-    for (int64_t j = 0, end = column_floats(); j < end; j += kLanes, tile += kRows) {
+    for (int64_t j = 0; j < floats; j += kLanes, tile += kRows) {
       const Vec factor = load(x + j);
       BK_UNROLL for (int r = 0; r < kRows; ++r) dots[r] += tile[r] * factor;
     }
     Layout::template fold<Add>(dots);
+  }
+
+  BK_NOINLINE Vec multiply_rest(const Vec* tiles, const float* x) const {
+    Vec total{}, dots[kRows];
+    for (int64_t j = kFloatsAtOnce; j < column_floats(); j += kFloatsAtOnce) {
+      multiply(tiles + j / kLanes * kRows, x + j, std::min(column_floats() - j, kFloatsAtOnce), dots);
+      total += dots[0];
+    }
+    return total;
   }
 
   template <bool First>
@@ -131,7 +158,7 @@ class Grid {
 
   int threads_;
   mutable bool reversed_ = false;
-  int64_t length_;
+  int64_t row_length_, length_;
   Buffer<float> tiles_, totals_;
 };
 

@@ -10,32 +10,43 @@ namespace bk::BK_ISA {
 class HardSampler {
  public:
   explicit HardSampler(const SinkhornProblem& p)
-      : p_(p), solver_(p.n, p.n), row_(p.n), panel_(kRows * AlongRows::length(p.n)) {}
+      : p_(p), solver_(std::min(p.rows, p.columns), std::max(p.rows, p.columns)), row_(p.columns),
+        panel_(kRows * AlongRows::length(p.columns)) {}
 
   void run(int64_t item, const View& out) {
-    load_costs(AlongRows(p_, item));
+    const AlongRows layout(p_, item);
+    const auto [rows, columns] = layout.block();
+    if (!rows) return;
+    const bool tall = rows > columns;  // the solver's rows are the shorter side
+    solver_.resize(std::min(rows, columns), std::max(rows, columns));
+    load_costs(layout, tall);
     const bool solved = solver_.solve();
-    const float background = solved ? 0 : std::numeric_limits<float>::quiet_NaN();
-    const int64_t corner = out.at(item / p_.count, item % p_.count);
+    const int64_t sample = item / p_.count, matrix = item % p_.count;
+    std::fill_n(+row_, columns, solved ? 0 : std::numeric_limits<float>::quiet_NaN());
+    for (int64_t i = 0; i < rows; ++i)
+      store_row(out, out.at(sample, matrix, i), out.stride[3], columns, row_);
     const float one = 1;
-    std::fill_n(+row_, p_.n, background);
-    for (int64_t i = 0; i < p_.n; ++i) {
-      const int64_t start = corner + i * out.stride[2];
-      store_row(out, start, out.stride[3], p_.n, row_);
-      if (solved) store_row(out, start + solver_.column_of(i) * out.stride[3], 1, 1, &one);
+    for (int64_t k = 0; solved && k < std::min(rows, columns); ++k) {
+      const int64_t other = solver_.column_of(k);
+      store_row(out, out.at(sample, matrix, tall ? other : k, tall ? k : other), 1, 1, &one);
     }
   }
 
  private:
   static constexpr int kRows = AlongRows::kRows;
 
-  void load_costs(const AlongRows& layout) {
+  void load_costs(const AlongRows& layout, bool tall) {
     Vec* const tiles = reinterpret_cast<Vec*>(+panel_);
-    for (int64_t row = 0; row < p_.n; row += kRows) {
+    const auto [rows, columns] = layout.block();
+    for (int64_t row = 0; row < rows; row += kRows) {
       read_noisy(p_, layout, row, tiles);
-      for (int64_t r = 0; r < kRows && row + r < p_.n; ++r)
-        for (int64_t c = 0, end = layout.vectors(); c < end; ++c)
-          store(solver_.row(row + r) + c * kLanes, -tiles[c * kRows + r]);
+      for (int64_t c = 0, end = layout.vectors(); c < end; ++c) {
+        Vec* const tile = tiles + c * kRows;
+        if (tall) transpose(tile);
+        const int64_t first = tall ? c * kLanes : row, at = tall ? row : c * kLanes;
+        for (int64_t r = 0; r < kRows && first + r < (tall ? columns : rows); ++r)
+          store(solver_.row(first + r) + at, -tile[r]);
+      }
     }
   }
 

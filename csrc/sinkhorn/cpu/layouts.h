@@ -12,9 +12,19 @@
 
 namespace bk::BK_ISA {
 
-inline int64_t size_of(const SinkhornProblem& p, int64_t matrix) {
-  if (!p.sizes) return p.n;
-  return std::clamp<int64_t>(p.sizes.as<int64_t>()[p.sizes.at(matrix)], 0, p.n);
+// The part of a matrix that takes part. If it has no rows it has no columns, and the reverse.
+struct Block {
+  int64_t rows, columns;
+};
+
+inline Block block_of(const SinkhornProblem& p, int64_t matrix) {
+  if (!p.sizes) return {p.rows, p.columns};
+  const auto size = [&](const View& sizes, int64_t most) {
+    return std::clamp<int64_t>(sizes.as<int64_t>()[sizes.at(matrix)], 0, most);
+  };
+  const int64_t rows = size(p.sizes, p.column_sizes ? p.rows : std::min(p.rows, p.columns));
+  const int64_t columns = p.column_sizes ? size(p.column_sizes, p.columns) : rows;
+  return rows && columns ? Block{rows, columns} : Block{};
 }
 
 struct Add {
@@ -32,10 +42,10 @@ class AlongRows {
 
   AlongRows() = default;
   AlongRows(const SinkhornProblem& p, int64_t item)
-      : sample_(item / p.count), matrix_(item % p.count), size_(size_of(p, matrix_)) {}
+      : sample_(item / p.count), matrix_(item % p.count), block_(block_of(p, matrix_)) {}
 
-  int64_t rows() const { return round_up(size_, kRows); }
-  int64_t vectors() const { return ceil_div(size_, kLanes); }
+  int64_t rows() const { return round_up(block_.rows, kRows); }
+  int64_t vectors() const { return ceil_div(block_.columns, kLanes); }
   BK_INLINE UVec columns(int64_t c) const {
     return bit_cast<UVec>(iota()) + static_cast<uint32_t>(c * kLanes);
   }
@@ -84,12 +94,12 @@ class AlongRows {
   // Writes u K v, given the panel of K at `row`, and meanwhile fetches the next.
   BK_INLINE void write_rows(const View& view, int64_t row, const Vec* tiles, const float* u,
                             const float* v) const {
-    const int64_t count = vectors(), ahead = row + 2 * kRows <= size_ ? kRows : 0;
-    for (int64_t r = 0; r < inside(row); ++r) {
+    const int64_t count = vectors(), ahead = row + 2 * kRows <= block_.rows ? kRows : 0;
+    for (int64_t r = 0; r < rows_from(row); ++r) {
       float *to = row_of(view, row + r), *next_to = row_of(view, row + r + ahead);
       const float* next_tiles = reinterpret_cast<const float*>(tiles + (ahead + r) * count);
       const Vec factor = splat(u[row + r]);
-      sweep(size_, [&](Piece piece) BK_SWEEP {
+      sweep(block_.columns, [&](Piece piece) BK_SWEEP {
         __builtin_prefetch(next_to + piece.at);
         __builtin_prefetch(next_tiles + piece.at);
         piece.put(to, tiles[piece.at + r] * factor * load(v + piece.at));
@@ -99,17 +109,21 @@ class AlongRows {
 
   // Zeroes what lies outside the matrix in the panel at `row`.
   BK_INLINE void clear_padding(int64_t row, Vec* tiles) const {
-    if (size_ % kLanes == 0) return;
     Vec* const last = tiles + (vectors() - 1) * kRows;
-    const IVec kept = iota() < static_cast<int32_t>(size_ % kLanes);
+    const IVec kept = iota() < static_cast<int32_t>(columns_from(vectors() - 1));
     BK_UNROLL for (int r = 0; r < kRows; ++r) last[r] = kept ? last[r] : Vec{};
-    for (int64_t r = inside(row); r < kRows; ++r)
+    for (int64_t r = rows_from(row); r < kRows; ++r)
       for (Vec* tile = tiles; tile <= last; tile += kRows) tile[r] = Vec{};
   }
 
-  int64_t size() const { return size_; }
-  float* row_of(const View& view, int64_t row) const {
-    return view.as<float>() + view.at(sample_, matrix_, row);
+  Block block() const { return block_; }
+  int64_t matrix() const { return matrix_; }
+
+  // What rows add up to if columns add up to 1.
+  void equal_row_sums(float* a) const {
+    if (!block_.rows) return;
+    const float sum = static_cast<double>(block_.columns) / block_.rows;
+    std::fill(std::fill_n(a, block_.rows, sum), a + rows(), 0.f);
   }
 
   // Starts to fetch a tile that will soon be read or written.
@@ -131,36 +145,46 @@ class AlongRows {
     static constexpr int of(int lane) { return Blend<Bit>::of(lane) ^ Bit; }
   };
 
-  int64_t inside(int64_t start) const { return std::min<int64_t>(size_ - start, kLanes); }
+  // How much of a tile lies inside the block.
+  int64_t rows_from(int64_t row) const { return std::min<int64_t>(block_.rows - row, kRows); }
+  int64_t columns_from(int64_t c) const {
+    return std::min<int64_t>(block_.columns - c * kLanes, kLanes);
+  }
+
+  float* row_of(const View& view, int64_t row) const {
+    return view.as<float>() + view.at(sample_, matrix_, row);
+  }
 
   static BK_INLINE bool has_float_rows(const View& view) {
     return view.dtype == Dtype::f32 && view.stride[3] == 1;
   }
 
   BK_INLINE bool is_plain(const View& view, int64_t row, int64_t c) const {
-    return has_float_rows(view) && std::max(row, c * kLanes) + kLanes <= size_;
+    return has_float_rows(view) && row + kRows <= block_.rows &&
+           (c + 1) * kLanes <= block_.columns;
   }
 
   BK_NOINLINE void read_slowly(const View& view, int64_t row, int64_t c, float fill,
                                Vec* tile) const {
     const int64_t corner = view.at(sample_, matrix_, row, c * kLanes);
     for (int r = 0; r < kRows; ++r) tile[r] = splat(fill);
-    for (int64_t r = 0; r < inside(row); ++r)
-      load_row(view, corner + r * view.stride[2], view.stride[3], inside(c * kLanes),
+    for (int64_t r = 0; r < rows_from(row); ++r)
+      load_row(view, corner + r * view.stride[2], view.stride[3], columns_from(c),
                reinterpret_cast<float*>(tile + r));
   }
 
   BK_NOINLINE void write_slowly(const View& view, int64_t row, int64_t c, const Vec* tile) const {
     const int64_t corner = view.at(sample_, matrix_, row, c * kLanes);
-    for (int64_t r = 0; r < inside(row); ++r)
-      store_row(view, corner + r * view.stride[2], view.stride[3], inside(c * kLanes),
+    for (int64_t r = 0; r < rows_from(row); ++r)
+      store_row(view, corner + r * view.stride[2], view.stride[3], columns_from(c),
                 reinterpret_cast<const float*>(tile + r));
   }
 
-  int64_t sample_ = 0, matrix_ = 0, size_ = 0;
+  int64_t sample_ = 0, matrix_ = 0;
+  Block block_ = {};
 };
 
-// kLanes small matrices, one in each lane.
+// kLanes small matrices, one in each lane. It serves equal sums and a fixed number of iterations.
 class AcrossBatch {
  public:
   static constexpr int kMatrices = kLanes, kRows = 4, kRowFloats = kLanes;
@@ -168,18 +192,20 @@ class AcrossBatch {
   static constexpr int64_t length(int64_t n) { return round_up(n, kRows) * kLanes; }
 
   AcrossBatch() = default;
-  AcrossBatch(const SinkhornProblem& p, int64_t item) : n_(p.n) {
+  AcrossBatch(const SinkhornProblem& p, int64_t item) : whole_{p.rows, p.columns} {
     int64_t sample = item * kLanes / p.count, matrix = item * kLanes % p.count;
     for (int lane = 0; lane < kLanes && sample < p.samples; ++lane) {
       sample_[lane] = static_cast<int32_t>(sample);
       matrix_[lane] = static_cast<int32_t>(matrix);
-      size_[lane] = static_cast<int32_t>(size_of(p, matrix));
+      const Block block = block_of(p, matrix);
+      rows_[lane] = static_cast<int32_t>(block.rows);
+      columns_[lane] = static_cast<int32_t>(block.columns);
       if (++matrix == p.count) matrix = 0, ++sample;
     }
   }
 
-  int64_t rows() const { return round_up(n_, kRows); }
-  int64_t vectors() const { return n_; }
+  int64_t rows() const { return round_up(whole_.rows, kRows); }
+  int64_t vectors() const { return whole_.columns; }
   BK_INLINE UVec columns(int64_t c) const { return UVec{} + static_cast<uint32_t>(c); }
   BK_INLINE UVec matrices() const { return bit_cast<UVec>(load(matrix_)); }
   BK_INLINE UVec samples() const { return bit_cast<UVec>(load(sample_)); }
@@ -217,20 +243,27 @@ class AcrossBatch {
 
   BK_INLINE void prefetch(const View&, int64_t, int64_t) const {}
 
+  void equal_row_sums(float* a) const {
+    const Vec sum = __builtin_convertvector(load(columns_), Vec) /
+                    max(__builtin_convertvector(load(rows_), Vec), splat(1.f));
+    for (int64_t i = 0; i < rows(); ++i) store(a + i * kLanes, sum);
+  }
+
  private:
   // Calls copy(place in the tile, place in the view) for each element inside its matrix.
   template <class Copy>
   BK_INLINE void visit(const View& view, int64_t row, int64_t c, Copy copy) const {
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (c >= size_[lane]) continue;
+      if (c >= columns_[lane]) continue;
       const int64_t top = view.at(sample_[lane], matrix_[lane], row, c);
       BK_UNROLL for (int r = 0; r < kRows; ++r)
-        if (row + r < size_[lane]) copy(r * kLanes + lane, top + r * view.stride[2]);
+        if (row + r < rows_[lane]) copy(r * kLanes + lane, top + r * view.stride[2]);
     }
   }
 
-  int64_t n_ = 0;
-  int32_t sample_[kLanes] = {}, matrix_[kLanes] = {}, size_[kLanes] = {};  // size 0 when unused
+  Block whole_ = {};
+  int32_t sample_[kLanes] = {}, matrix_[kLanes] = {};
+  int32_t rows_[kLanes] = {}, columns_[kLanes] = {};  // 0 when unused
 };
 
 }  // namespace bk::BK_ISA
