@@ -8,15 +8,25 @@ namespace bk::BK_ISA {
 
 template <class T>
 struct Costs {
-  Costs(int64_t row_count, int64_t column_count)
-      : rows(row_count), columns(column_count), width(round_up(columns, kLanes)),
-        stride(width % 128 == 0 ? width + 16 : width), values(rows * stride), price(width) {}
+  static constexpr int64_t kSkew = 16;  // spreads a column over the cache's sets
+
+  Costs(int64_t most_rows, int64_t most_columns)
+      : values(most_rows * (round_up(most_columns, kLanes) + kSkew)),
+        price(round_up(most_columns, kLanes)) {
+    resize(most_rows, most_columns);
+  }
+
+  void resize(int64_t row_count, int64_t column_count) {
+    rows = row_count;
+    columns = column_count;
+    width = round_up(columns, kLanes);
+    stride = width % 128 == 0 ? width + kSkew : width;
+  }
 
   T* row(int64_t i) const { return values + i * stride; }
   double reduced(int64_t i, int64_t j) const { return row(i)[j] - price[j]; }
 
-  const int64_t rows, columns, width;  // from `columns` to `width`, a row holds +inf
-  const int64_t stride;                // spreads a column over the cache's sets
+  int64_t rows, columns, width, stride;  // from `columns` to `width`, a row holds +inf
   Buffer<T> values;
   Buffer<double> price;
 };

@@ -8,14 +8,17 @@ namespace bk::BK_ISA {
 
 class Frontier {
  public:
-  explicit Frontier(int64_t width)
-      : width_(width), blocks_(ceil_div(width, kBlock)), distance_(blocks_ * kBlock),
-        least_(round_up(blocks_, kBlock)), free_(blocks_) {
-    std::fill_n(+distance_, blocks_ * kBlock, kDoubleInf);
-    std::fill_n(+least_, round_up(blocks_, kBlock), kDoubleInf);
-  }
+  explicit Frontier(int64_t most_width)
+      : blocks_(ceil_div(most_width, kBlock)), distance_(blocks_ * kBlock),
+        least_(round_up(blocks_, kBlock)), free_(blocks_) {}
 
-  void free_all() { std::fill_n(+free_, blocks_, ~0u); }
+  void free_all(int64_t width) {
+    width_ = width;
+    blocks_ = ceil_div(width, kBlock);
+    std::fill(distance_ + width, distance_ + blocks_ * kBlock, kDoubleInf);
+    std::fill(least_ + blocks_, least_ + round_up(blocks_, kBlock), kDoubleInf);
+    std::fill_n(+free_, blocks_, ~0u);
+  }
   void take(uint32_t j) { free_[j / kBlock] &= ~(1u << j % kBlock); }
 
   // Shortens all the distances by paths through a row. The first scan replaces them.
@@ -79,7 +82,7 @@ class Frontier {
     return bits;
   }
 
-  const int64_t width_, blocks_;
+  int64_t width_ = 0, blocks_;
   Buffer<double> distance_, least_;
   Buffer<uint32_t> free_;
 };

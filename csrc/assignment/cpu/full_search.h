@@ -12,6 +12,7 @@ class FullSearch {
       : costs_(costs), width_(costs.width), distance_(width_), rank_(width_) {}
 
   void free_all() {
+    width_ = costs_.width;
     for (int64_t j = 0; j < width_; ++j) rank_[j] = static_cast<double>(width_ + j);
   }
   void take(int32_t j) { rank_[j] = j; }
@@ -42,7 +43,7 @@ class FullSearch {
   }
 
   const Costs<T>& costs_;
-  const int64_t width_;
+  int64_t width_;
   Buffer<double> distance_;
   Buffer<double> rank_;  // the column's index, plus width_ while it is free
 };

@@ -17,7 +17,7 @@ class ShortlistSearch {
         waiting_(costs.rows) {}
 
   void free_all() {
-    frontier_.free_all();
+    frontier_.free_all(costs_.width);
     std::fill_n(+listed_, costs_.rows, false);
   }
   void take(int32_t j) { frontier_.take(j); }

@@ -11,13 +11,15 @@ namespace bk::BK_ISA {
 template <class T>
 class Solver {
  public:
-  // Needs rows <= columns.
-  Solver(int64_t rows, int64_t columns)
-      : costs_(rows, columns), minima_(costs_.width), matched_(columns), row_of_(columns),
-        column_of_(rows), steps_(rows) {
-    if (columns < kShortlistsFrom) full_.reset(new FullSearch<T>(costs_));
-    else shortlisted_.reset(new ShortlistSearch<T>(costs_));
+  // Needs most_rows <= most_columns. It starts at that size.
+  Solver(int64_t most_rows, int64_t most_columns)
+      : costs_(most_rows, most_columns), full_(costs_), minima_(costs_.width),
+        matched_(most_columns), row_of_(most_columns), column_of_(most_rows), steps_(most_rows) {
+    if (most_columns >= kShortlistsFrom) shortlisted_.reset(new ShortlistSearch<T>(costs_));
   }
+
+  // The next problem's size: 1 <= rows <= columns, and neither above the constructor's.
+  void resize(int64_t rows, int64_t columns) { costs_.resize(rows, columns); }
 
   // The caller fills in width() costs for each row, with +inf beyond the last column.
   T* row(int64_t i) const { return costs_.row(i); }
@@ -27,7 +29,8 @@ class Solver {
   // False if the costs hold NaN or -inf, or no matching avoids +inf.
   bool solve() {
     for (int64_t i = 0; i < costs_.rows; ++i) level(row(i));
-    return set_prices() && (full_ ? add_rows(*full_) : add_rows(*shortlisted_));
+    if (!set_prices()) return false;
+    return costs_.columns < kShortlistsFrom ? add_rows(full_) : add_rows(*shortlisted_);
   }
 
  private:
@@ -132,8 +135,8 @@ class Solver {
   }
 
   Costs<T> costs_;
-  std::unique_ptr<FullSearch<T>> full_;  // there is one of these two
-  std::unique_ptr<ShortlistSearch<T>> shortlisted_;
+  FullSearch<T> full_;
+  std::unique_ptr<ShortlistSearch<T>> shortlisted_;  // if a problem may be large enough
   Buffer<T> minima_, matched_;  // each column's least cost, and its cost in its own row
   Buffer<int32_t> row_of_, column_of_;
   Buffer<Step> steps_;
