@@ -13,7 +13,8 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0$$')
 
 bench: .venv/.base
 	$(BIN)/python -m bayes_kernels build $(if $(HAS_GPU),|| true)
-	$(BIN)/python -m bayes_kernels bench --suite attention sinkhorn assignment layer gpu --seconds 1 $(ARGS)
+	$(BIN)/python -m bayes_kernels bench --suite attention sinkhorn plans assignment layer gpu \
+		--seconds 1 $(ARGS)
 
 imdb: .venv/.imdb
 	$(BIN)/python benchmarks/benchmark_transformer_comparison.py \

@@ -35,121 +35,164 @@ double gumbel(uint32_t sample, uint32_t matrix, uint32_t i, uint32_t j) {
   return -std::log(-std::log(((c[i % 4] >> 9) + 0.5) * 0x1p-23));
 }
 
-void log_normalise(double* x, int64_t count, int64_t step) {
+// Scales the line to `sum`.
+void log_normalise(double* x, int64_t count, int64_t step, double sum) {
   double largest = -INFINITY, total = 0;
   for (int64_t k = 0; k < count; ++k) largest = std::max(largest, x[k * step]);
   for (int64_t k = 0; k < count; ++k) total += std::exp(x[k * step] - largest);
-  for (int64_t k = 0; k < count; ++k) x[k * step] -= largest + std::log(total);
+  for (int64_t k = 0; k < count; ++k) x[k * step] += std::log(sum / total) - largest;
 }
 
 struct Example {
-  int64_t n, count = pick(1, n <= 16 ? 19 : n < 100 ? 3 : 1), samples = pick(1, n < 100 ? 2 : 1);
-  int64_t iterations = pick(1, n < 100 ? 40 : 4), size = count * n * n;
-  bool sized = n < 100 && !pick(0, 2), transposed = pick(0, 1);
-  float noise_scale = sized ? 0 : 0.5f;
+  int64_t r, c, longer = std::max(r, c);
+  bool given = pick(0, 1), log = given && pick(0, 1), stops = given && pick(0, 1);
+  int64_t count = pick(1, longer <= 16 ? 19 : longer < 100 ? 3 : 1);
+  int64_t samples = pick(1, longer < 100 && !given ? 2 : 1);
+  int64_t iterations = pick(1, longer < 100 ? 40 : 4), size = count * r * c;
+  bool sized = longer < 100 && !pick(0, 2), transposed = pick(0, 1);
+  float noise_scale = given ? 0 : 0.5f;
   double tau = 0.7;
   Floats scores = normal(size, 2), grad_out = normal(samples * size), direction = normal(size);
-  std::vector<int64_t> sizes = std::vector<int64_t>(count, n);
+  Floats a = Floats(count * r), b = Floats(count * c);
+  Floats a_direction = normal(count * r), b_direction = normal(count * c);  // relative
+  std::vector<int64_t> rows = std::vector<int64_t>(count, r), columns = std::vector<int64_t>(count, c);
 
-  explicit Example(int64_t side) : n(side) {
-    for (int64_t& used : sizes) used = sized ? pick(0, n) : n;
+  Example(int64_t height, int64_t width) : r(height), c(width) {
+    for (int64_t m = 0; m < count; ++m) {
+      if (sized) rows[m] = pick(0, r), columns[m] = pick(0, c);
+      if (!rows[m] || !columns[m]) rows[m] = columns[m] = 0;
+      share_out(&a[m * r], rows[m], columns[m]);
+      share_out(&b[m * c], columns[m], columns[m]);
+    }
     if (pick(0, 1)) return;
     // All rows want column 0, so the scaling vectors drift and are absorbed.
     for (int64_t m = 0; m < count; ++m)
-      for (int64_t i = 0; i < n; ++i) scores[m * n * n + place(i, 0)] += 60;
+      for (int64_t i = 0; i < r; ++i) scores[m * r * c + place(i, 0)] += 60;
     for (int64_t m = 0; m < count; ++m)
-      for (int64_t j = 1; j < n; ++j) scores[m * n * n + place(0, j)] += 40;
+      for (int64_t j = 1; j < c; ++j) scores[m * r * c + place(0, j)] += 40;
   }
 
-  int64_t place(int64_t i, int64_t j) const { return transposed ? j * n + i : i * n + j; }
-  bk::View view(Floats& x) const { return {x.data(), Dtype::f32, {size, n * n, n, 1}}; }
+  // Now and then one sum is too small for scaling vectors.
+  void share_out(float* sums, int64_t n, double total) const {
+    for (int64_t k = 0; k < n; ++k) sums[k] = given ? pick(1, 4) : 1;
+    if (given && n > 1 && !pick(0, 3)) sums[n - 1] = 1e-20f;
+    const double factor = total / std::accumulate(sums, sums + n, 0.);
+    for (int64_t k = 0; k < n; ++k) sums[k] *= factor;
+  }
+
+  int64_t place(int64_t i, int64_t j) const { return transposed ? j * r + i : i * c + j; }
+  bk::View view(Floats& x) const { return {x.data(), Dtype::f32, {size, r * c, c, 1}}; }
 
   bk::SinkhornProblem problem() {
-    const bk::View given{scores.data(), Dtype::f32, {0, n * n, place(1, 0), place(0, 1)}};
-    const bk::View limits = sized ? bk::View{sizes.data(), Dtype::i64, {1}} : bk::View{};
-    return {samples, count, n, given, limits, {kKey[0], kKey[1]}, noise_scale, tau, iterations};
+    const bk::View x{scores.data(), Dtype::f32, {0, r * c, place(1, 0), place(0, 1)}};
+    const auto sums = [&](Floats& side, int64_t n) {
+      return given ? bk::View{side.data(), Dtype::f32, {n, 1}} : bk::View{};
+    };
+    const auto sizes = [&](std::vector<int64_t>& side) {
+      return sized ? bk::View{side.data(), Dtype::i64, {1}} : bk::View{};
+    };
+    return {samples, count, r, c, x, sums(a, r), sums(b, c), sizes(rows), sizes(columns),
+            {kKey[0], kKey[1]}, noise_scale, tau, iterations, log, 1e-2};
   }
 
   double noisy(int64_t item, int64_t i, int64_t j) const {
     const int64_t m = item % count;
-    return scores[m * n * n + place(i, j)] + noise_scale * gumbel(item / count, m, i, j);
+    return scores[m * r * c + place(i, j)] + noise_scale * gumbel(item / count, m, i, j);
   }
 
-  // The result, with the scores moved by step * direction.
-  Doubles expected(double step = 0) const {
-    Doubles out(samples * size, -INFINITY);
+  // The result, with the inputs moved by step * direction. It is 0 outside the blocks.
+  Doubles expected(const Floats& counts, double step = 0) const {
+    Doubles out(samples * size);
+    const auto sum = [&](const Floats& side, const Floats& move, int64_t k) {
+      return side[k] * (1 + given * step * move[k]);
+    };
     for (int64_t item = 0; item < samples * count; ++item) {
-      const int64_t used = sizes[item % count];
-      const float* move = &direction[item % count * n * n];
-      double* x = &out[item * n * n];
-      for (int64_t i = 0; i < used; ++i)
-        for (int64_t j = 0; j < used; ++j)
-          x[i * n + j] = (noisy(item, i, j) + step * move[i * n + j]) / tau;
-      for (int64_t t = 0; t < iterations; ++t) {
-        for (int64_t i = 0; i < used; ++i) log_normalise(x + i * n, used, 1);
-        for (int64_t j = 0; j < used; ++j) log_normalise(x + j, used, n);
+      const int64_t m = item % count;
+      double* x = &out[item * r * c];
+      for (int64_t i = 0; i < rows[m]; ++i)
+        for (int64_t j = 0; j < columns[m]; ++j)
+          x[i * c + j] = (noisy(item, i, j) + step * direction[(m * r + i) * c + j]) / tau;
+      for (int64_t t = 0; t < (stops ? counts[m] : iterations); ++t) {
+        for (int64_t i = 0; i < rows[m]; ++i)
+          log_normalise(x + i * c, columns[m], 1, sum(a, a_direction, m * r + i));
+        for (int64_t j = 0; j < columns[m]; ++j)
+          log_normalise(x + j, rows[m], c, sum(b, b_direction, m * c + j));
       }
+      for (int64_t i = 0; !log && i < rows[m]; ++i)
+        for (int64_t j = 0; j < columns[m]; ++j) x[i * c + j] = std::exp(x[i * c + j]);
     }
-    for (double& x : out) x = std::exp(x);
     return out;
   }
 
-  double slope() const {
+  double slope(const Floats& counts) const {
     const auto loss = [&](double step) {
-      return std::inner_product(grad_out.begin(), grad_out.end(), expected(step).begin(), 0.);
+      const Doubles out = expected(counts, step);
+      return std::inner_product(grad_out.begin(), grad_out.end(), out.begin(), 0.);
     };
-    return (loss(1e-6) - loss(-1e-6)) / 2e-6;
+    return (loss(1e-5) - loss(-1e-5)) / 2e-5;
   }
 
-  // Whether each sample is a permutation that no exchange of two rows improves.
+  // Whether each sample is a full matching that no exchange of two rows improves.
   bool is_matching(const Floats& out) const {
     for (int64_t item = 0; item < samples * count; ++item) {
-      const float* x = &out[item * n * n];
-      std::vector<int64_t> of(n);
-      for (int64_t i = 0; i < n; ++i)
-        of[i] = std::find(x + i * n, x + (i + 1) * n, 1.f) - x - i * n;
-      if (std::count(x, x + n * n, 0.f) != n * n - n || std::count(of.begin(), of.end(), n))
+      const float* x = &out[item * r * c];
+      const int64_t pairs = std::min(rows[item % count], columns[item % count]);
+      std::vector<std::array<int64_t, 2>> found;
+      for (int64_t k = 0; k < r * c; ++k)
+        if (x[k] == 1) found.push_back({k / c, k % c});
+      if (int64_t(found.size()) != pairs || std::count(x, x + r * c, 0.f) != r * c - pairs)
         return false;
-      for (int64_t i = 0; i < n; ++i)
-        for (int64_t k = 0; k < i; ++k) {
-          const double kept = noisy(item, i, of[i]) + noisy(item, k, of[k]);
-          if (of[i] == of[k] || noisy(item, i, of[k]) + noisy(item, k, of[i]) > kept + 1e-4)
-            return false;
+      for (int64_t k = 0; k < pairs; ++k)
+        for (int64_t l = 0; l < k; ++l) {
+          const auto [i, j] = found[k];
+          const auto [p, q] = found[l];
+          const double gain =
+              noisy(item, i, q) + noisy(item, p, j) - noisy(item, i, j) - noisy(item, p, q);
+          if (i == p || j == q || gain > 1e-4) return false;
         }
     }
     return true;
   }
 };
 
-// The soft samples, the gradient and the hard samples.
-std::array<Floats, 3> run(const bk::Kernels& kernels, Example& e, int threads, bool keep) {
+// The soft samples, the three gradients, the hard samples, the iterations and the errors.
+std::array<Floats, 7> run(const bk::Kernels& kernels, Example& e, int threads, bool keep) {
   bk::SinkhornProblem p = e.problem();
-  const int64_t each_history = 2 * e.iterations * e.n;
-  Floats history(e.samples * e.count * each_history);
-  if (keep)
-    p.history = {history.data(), Dtype::f32, {e.count * each_history, each_history, e.n, 1}};
+  Floats history(e.samples * e.count * e.iterations * (e.r + e.c)), counts(e.count), errors = counts;
+  if (e.stops) p.counts = counts.data();
+  else if (keep) p.history = history.data();
   Floats out(e.samples * e.size), each = out, hard = out, grad(e.size);
-  kernels.soft(p, e.view(out), threads);
-  kernels.backward(p, e.view(e.grad_out), e.view(each), {grad.data()}, threads);
-  if (!e.sized) kernels.hard(p, e.view(hard), threads);
-  return {out, grad, hard};
+  Floats grad_a(e.a.size()), grad_b(e.b.size());
+  bk::SinkhornGradients grads{e.view(each), {grad.data()}};
+  if (e.given) grads.row_sums = grad_a.data(), grads.col_sums = grad_b.data();
+  kernels.soft(p, e.view(out), e.given ? errors.data() : nullptr, threads);
+  kernels.backward(p, e.view(e.grad_out), grads, threads);
+  if (!e.given) kernels.hard(p, e.view(hard), threads);
+  return {out, grad, grad_a, grad_b, hard, counts, errors};
 }
 
 bool passes(Example& e) {
-  const Doubles wanted = e.expected();
-  const double wanted_slope = e.slope();
+  Floats taken;
+  Doubles wanted;
+  double wanted_slope = 0;
   bool good = true;
   for (const auto& [isa, kernels] : bk::supported_isas()) {
     const auto results = run(*kernels, e, 3, true);
-    const auto& [out, grad, hard] = results;
-    const double slope = std::inner_product(grad.begin(), grad.end(), e.direction.begin(), 0.);
-    const bool close = std::equal(out.begin(), out.end(), wanted.begin(),
-                                  [](double a, double b) { return std::abs(a - b) < 1e-5; });
-    const bool right = close && std::abs(slope - wanted_slope) < 2e-4;
+    const auto& [out, grad, grad_a, grad_b, hard, counts, errors] = results;
+    if (taken != counts) taken = counts, wanted = e.expected(taken), wanted_slope = e.slope(taken);
+    double slope = std::inner_product(grad.begin(), grad.end(), e.direction.begin(), 0.);
+    for (size_t i = 0; i < e.a.size(); ++i) slope += grad_a[i] * e.a[i] * e.a_direction[i];
+    for (size_t j = 0; j < e.b.size(); ++j) slope += grad_b[j] * e.b[j] * e.b_direction[j];
+    bool right = std::equal(out.begin(), out.end(), wanted.begin(), [](double a, double b) {
+      return std::abs(a - b) < 1e-5 * std::max(1., std::abs(b));
+    });
+    right &= std::abs(slope - wanted_slope) < (e.log ? 2e-2 : 2e-4);
+    for (int64_t m = 0; e.stops && m < e.count; ++m)
+      right &= errors[m] <= 1e-2 || counts[m] == e.iterations;
     const bool repeats = results == run(*kernels, e, 1, false);
-    if (right && repeats && (e.sized || e.is_matching(hard))) continue;
-    std::printf("FAILED on %s, n = %d: slope %g, wanted %g\n", isa.c_str(), int(e.n), slope,
-                wanted_slope);
+    if (right && repeats && (e.given || e.is_matching(hard))) continue;
+    std::printf("FAILED on %s, %d x %d: slope %g, wanted %g\n", isa.c_str(), int(e.r), int(e.c),
+                slope, wanted_slope);
     good = false;
   }
   return good;
@@ -158,9 +201,11 @@ bool passes(Example& e) {
 }  // namespace
 
 int main() {
-  return run_examples(64, [](int index) {
-    // Both layouts, and then matrices that threads share.
-    Example example(index < 40 ? index / 2 + 1 : index < 62 ? pick(17, 80) : pick(256, 270));
+  return run_examples(86, [](int index) {
+    // Both layouts, matrices that threads share, and then sums that are split.
+    const auto side = [&] { return index < 50 ? pick(1, 20) : index < 80 ? pick(1, 80) : pick(256, 270); };
+    const int64_t r = index == 84 ? 4300 : index == 85 ? 3 : side();
+    Example example(r, index == 84 ? 3 : index == 85 ? 8300 : index % 3 ? side() : r);
     return passes(example);
   });
 }

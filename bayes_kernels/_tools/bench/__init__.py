@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from bayes_kernels._tools import plugins
 from bayes_kernels._tools.bench.case import Case, Settings
 
-SUITES = ("attention", "memory", "sinkhorn", "assignment", "layer", "gpu")  # the default run
-_OWN = ("attention", "attention_sizes", "memory", "sinkhorn", "assignment", "large", "gpu")
+SUITES = ("attention", "memory", "sinkhorn", "plans", "assignment", "layer", "gpu")  # the default
+_OWN = ("attention", "attention_sizes", "memory", "sinkhorn", "plans", "assignment", "large", "gpu")
 
 
 def suite_names() -> list[str]:

@@ -226,11 +226,11 @@ def test_only_the_scores_and_vectors_are_kept_for_backward(target):
 def test_opcheck(target, hard):
     scores = torch.randn(2, 25, 25, device=target.device, requires_grad=True)
     pair = torch.tensor([5, 3], device=target.device)
-    sizes, key = (None, pair) if hard else (pair, None)
+    key = pair if hard else None
     tau = torch.tensor(0.7, device=target.device) if hard else None
-    opcheck(
-        "sinkhorn", target.backend, scores, sizes, key, tau, 1 + hard, 0.5, 3, float(hard), hard
-    )
+    tensors = scores, None, None, pair, None, key, tau
+    options = 1 + hard, 0.5, 3, float(hard), hard, False, None, False
+    opcheck("sinkhorn", target.backend, *tensors, *options)
 
 
 def test_float64_and_meta_tensors_go_to_the_reference():
