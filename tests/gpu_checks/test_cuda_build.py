@@ -68,7 +68,8 @@ def test_the_library_builds_loads_and_reports_a_failed_launch(monkeypatch, tmp_p
 
     module, nothing = cuda._load("assignment"), view(torch.empty(0, 1, 1))
     with pytest.raises(RuntimeError, match=r"the CUDA launch failed: \w"):
-        module.solve(module.Batch(0, 1, 1, 0, 0), nothing, False, nothing)  # no blocks
+        batch = module.Batch(0, 1, 1, 0, 0)  # no blocks
+        module.solve(batch, 1, 1, nothing, None, None, False, 0.0, -1, nothing)
 
     cuda._load.cache_clear()
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))

@@ -52,7 +52,7 @@ def crash(*arguments):
         ("sinkhorn", "forward", lambda p, out, saved: out.mul_(1.01)),
         ("sinkhorn", "backward", lambda p, saved, grad_out, grad: grad.fill_(torch.nan)),
         ("sinkhorn", "forward", crash),
-        ("linear_assignment", "solve", lambda cost, maximize, out: out.copy_(out.flip(1))),
+        ("linear_assignment", "solve", lambda p, out: out.copy_(out.flip(1))),
     ],
     ids=["value", "gradient", "crash", "matching"],
 )

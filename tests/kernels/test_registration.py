@@ -23,7 +23,7 @@ def samples():
             *(order.expand(2, 6), mask[:, None, None], mask, key, 0.1, False, 0.5, "mean_var"),
         ),
         "sinkhorn": (scores, key, key, torch.tensor(0.5), 2, 1.0, 3, 1.0, False),
-        "linear_assignment": (scores, False, True),
+        "linear_assignment": (scores, key, key + 1, False, True, 0.5),
         "fused_linear": (
             *(x, weight, vector, torch.randn(2, 6, 5), vector, vector, None, None, mask, key),
             *(0.1, False, 0.1, 1e-5, False, None),

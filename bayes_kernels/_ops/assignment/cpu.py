@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from bayes_kernels._ops.assignment.problem import Problem
 from bayes_kernels._runtime import build, native
 from bayes_kernels._runtime.native import view
 
@@ -15,5 +16,7 @@ def why_missing() -> str | None:
     return build.why_missing(LIBRARY)
 
 
-def solve(cost: Tensor, maximize: bool, out: Tensor) -> None:
-    native.call(build.load(LIBRARY), "solve", *cost.shape, view(cost), maximize, view(out))
+def solve(p: Problem, out: Tensor) -> None:
+    tensors = view(p.cost), view(p.sizes), view(p.column_sizes)
+    options = p.maximize, p.gate, p.unsolved
+    native.call(build.load(LIBRARY), "solve", *p.cost.shape, *tensors, *options, view(out))

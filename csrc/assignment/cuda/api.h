@@ -5,8 +5,17 @@
 
 namespace bk::cuda {
 
-// `cost` is (items, rows, columns) in fp32 or fp64, with adjacent columns. `out` is contiguous
-// (items, rows): each row's column, or all -1 for an item that has no solution.
-const char* solve(const Batch& batch, const View& cost, bool maximize, int64_t* out);
+struct AssignmentProblem {
+  int32_t rows, columns;  // the batch has them too, with the shorter side first
+  View cost;              // (items, rows, columns) in fp32 or fp64, best with the longer adjacent
+  // Each item's block, which is clamped. Null `sizes` is all of it, null `column_sizes` a square.
+  const int64_t *sizes, *column_sizes;
+  bool maximize;
+  double gate;       // for a partial matching, max_cost, negated to maximise; otherwise NaN
+  int64_t unsolved;  // for each row of an item that has no solution
+};
+
+// `out` is contiguous (items, rows): each row's column, or -1 for a row that is left out.
+const char* solve(const Batch& batch, const AssignmentProblem& problem, int64_t* out);
 
 }  // namespace bk::cuda

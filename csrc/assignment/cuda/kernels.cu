@@ -5,38 +5,52 @@
 namespace bk::cuda {
 namespace {
 
-template <class T>
-struct Assignment {
+struct Assignment : AssignmentProblem {
   Batch batch;
-  const T* cost;
-  int64_t item_stride, row_stride;
-  bool maximize;
   int64_t* out;
 };
 
+__device__ int32_t clamped(int64_t size, int32_t most) {
+  return size < 0 ? 0 : size < most ? size : most;
+}
+
 template <bool kShared, class T>
-__global__ void __launch_bounds__(kMostThreads, 1) assignment_kernel(Assignment<T> p) {
+__global__ void __launch_bounds__(kMostThreads, 1) assignment_kernel(Assignment p) {
   for (int64_t item = blockIdx.x; item < p.batch.items; item += gridDim.x) {
-    const Costs<T> cost{p.cost + item * p.item_stride, p.row_stride, p.maximize};
-    Solver<T> solver = make_solver<kShared>(p.batch, cost);
+    int32_t rows = p.rows, columns = p.columns;
+    if (p.column_sizes) {
+      rows = clamped(p.sizes[item], rows);
+      columns = clamped(p.column_sizes[item], columns);
+    } else if (p.sizes) {
+      rows = columns = clamped(p.sizes[item], p.batch.rows);
+    }
+    const bool turned = rows > columns;  // the solver's rows are the shorter side
+    const int64_t by_row = p.cost.stride[1], by_column = p.cost.stride[2];
+    const Costs<T> cost{static_cast<const T*>(p.cost.data) + item * p.cost.stride[0],
+                        turned ? by_column : by_row, p.maximize, turned ? by_row : by_column,
+                        p.gate};
+    Solver<T> solver =
+        make_solver<kShared>(p.batch, cost, turned ? columns : rows, turned ? rows : columns);
     const bool solved = solver.solve();
-    for (int32_t i = threadIdx.x; i < p.batch.rows; i += blockDim.x)
-      p.out[item * p.batch.rows + i] = solved ? solver.column_of(i) : -1;
+    for (int32_t i = threadIdx.x; i < p.rows; i += blockDim.x) {
+      int64_t found = solved ? -1 : p.unsolved;
+      if (solved && i < rows) found = turned ? solver.row_of(i) : solver.column_of(i);
+      p.out[item * p.rows + i] = found;
+    }
     __syncthreads();  // before the next item takes the solver's memory
   }
 }
 
 template <class T>
-const char* solve_as(const Batch& batch, const View& cost, bool maximize, int64_t* out) {
-  const Assignment<T> p{batch, cost.as<T>(), cost.stride[0], cost.stride[1], maximize, out};
+const char* solve_as(const Assignment& p) {
   return launch(assignment_kernel<true, T>, assignment_kernel<false, T>, p);
 }
 
 }  // namespace
 
-const char* solve(const Batch& batch, const View& cost, bool maximize, int64_t* out) {
-  if (cost.dtype == Dtype::f64) return solve_as<double>(batch, cost, maximize, out);
-  return solve_as<float>(batch, cost, maximize, out);
+const char* solve(const Batch& batch, const AssignmentProblem& problem, int64_t* out) {
+  const Assignment p{problem, batch, out};
+  return p.cost.dtype == Dtype::f64 ? solve_as<double>(p) : solve_as<float>(p);
 }
 
 }  // namespace bk::cuda

@@ -22,11 +22,17 @@ constexpr int64_t kBoardBytes = 2 * kMostWarps * sizeof(Candidate);
 constexpr int64_t kMostSharedBytes = BK_MOST_SHARED_BYTES, kMostBlocks = BK_MOST_BLOCKS;
 
 // kShared is known when compiling, so that shared memory gets its own, faster instructions.
+// The size may be less than the batch's: 0 <= rows <= columns.
 template <bool kShared, class T>
-__device__ Solver<T> make_solver(const Batch& batch, Costs<T> cost) {
+__device__ Solver<T> make_solver(const Batch& batch, Costs<T> cost, int32_t rows, int32_t columns) {
   char* memory = kShared ? reinterpret_cast<char*>(bk_shared) + kBoardBytes
                          : batch.workspace + blockIdx.x * solver_bytes(batch.columns);
-  return {cost, batch.rows, batch.columns, reinterpret_cast<Candidate*>(bk_shared), memory};
+  return {cost, rows, columns, reinterpret_cast<Candidate*>(bk_shared), memory};
+}
+
+template <bool kShared, class T>
+__device__ Solver<T> make_solver(const Batch& batch, Costs<T> cost) {
+  return make_solver<kShared>(batch, cost, batch.rows, batch.columns);
 }
 
 inline bool fits_shared(int32_t columns) {

@@ -18,10 +18,16 @@ struct Costs {
   const T* data;
   int64_t row_stride;
   bool negated;
+  int64_t column_stride = 1;
+  // Unless it is NaN, any row may be left out at this cost, and a pair must cost less.
+  double gate = NAN;
+
+  __device__ bool is_gated() const { return gate == gate; }
 
   __device__ double operator()(int32_t i, int32_t j) const {
-    const T cost = data[i * row_stride + j];
-    return negated ? -cost : cost;
+    const T given = data[i * row_stride + j * column_stride];
+    const double cost = negated ? -given : given;
+    return cost >= gate ? INFINITY : cost;
   }
 };
 
@@ -37,8 +43,8 @@ class Solver {
         settled_(reinterpret_cast<bool*>(column_of_ + columns)),
         levelled_(settled_ + columns) {}
 
-  // False if the costs hold NaN or -inf, or no matching avoids +inf. Every thread must call it,
-  // and none reads a cost once any has returned.
+  // False if the costs hold NaN or -inf, or if without a gate no matching avoids +inf. Every thread
+  // must call it, and none reads a cost once any has returned.
   __device__ bool solve() {
     __syncthreads();  // a row's costs may have been written by other threads
     for (int32_t i = threadIdx.x; i < rows_; i += blockDim.x) levelled_[i] = is_level(i);
@@ -49,11 +55,19 @@ class Solver {
     return true;
   }
 
+  // Each is -1 for one that is left out.
   __device__ int32_t column_of(int32_t i) const { return column_of_[i]; }
+  __device__ int32_t row_of(int32_t j) const { return row_of_[j]; }
 
  private:
   // In a rank, above the column. A free column wins a tie, so that tied costs stay quadratic.
   static constexpr uint32_t kFree = 1u << 31;
+
+  // The shortest path so far that leaves a row out.
+  struct Leaving {
+    double distance;  // less the gate
+    int32_t row;
+  };
 
   // Whether the row's costs can all lose the first exactly: see `level` in assignment/solver.h.
   __device__ bool is_level(int32_t i) const {
@@ -67,11 +81,11 @@ class Solver {
     return true;
   }
 
-  __device__ double cost_at(int32_t i, int32_t j) const {
-    return given_(i, j) - (levelled_[i] ? given_(i, 0) : 0);
-  }
+  __device__ double level_of(int32_t i) const { return levelled_[i] ? given_(i, 0) : 0; }
+  __device__ double cost_at(int32_t i, int32_t j) const { return given_(i, j) - level_of(i); }
 
-  // A square matrix starts from its column minima. Otherwise free columns must share one price.
+  // If every column will be matched, prices start from the columns' minima. Otherwise the free
+  // columns must share one price.
   __device__ bool set_prices() {
     bool valid = true;
     for (int32_t j = threadIdx.x; j < columns_; j += blockDim.x) {
@@ -81,40 +95,50 @@ class Solver {
         valid &= cost > -INFINITY;
         least = cost < least ? cost : least;
       }
-      price_[j] = rows_ < columns_ || least == INFINITY ? 0 : least;
+      price_[j] = rows_ < columns_ || given_.is_gated() || least == INFINITY ? 0 : least;
       row_of_[j] = -1;
     }
     return valid;
   }
 
   // Dijkstra's search from a free row to the nearest free column. Each turn settles a matched
-  // column or ends the search, so there are at most `start + 1`.
+  // column or ends the search, so there are at most `start + 1`. With a gate, the path may end at
+  // a row that is then left out: see `add_row` in ../cpu/solver.h.
   __device__ bool add_row(int32_t start) {
     for (int32_t j = threadIdx.x; j < columns_; j += blockDim.x) {
       distance_[j] = INFINITY;
       settled_[j] = false;
     }
-    Candidate own = scan(start, -1, 0);
+    Leaving leaving{INFINITY, start};
+    double reach = 0;  // of the last column settled
+    Candidate own = scan(start, -1, reach, leaving);
     for (int32_t turn = 0; turn <= start; ++turn) {
       const Candidate nearest = best_of_block(own, boards_ + turn % 2 * kMostWarps);
-      if (nearest.distance == INFINITY) return false;
-      const int32_t j = nearest.rank & ~kFree;
-      if (nearest.rank & kFree) {
-        augment(start, j, nearest.distance);
+      if (given_.is_gated() && !(nearest.distance < given_.gate + leaving.distance)) {
+        augment(start, -1, leaving.row, reach);
         return true;
       }
-      own = scan(row_of_[j], j, nearest.distance);
+      if (nearest.distance == INFINITY) return false;
+      const int32_t j = nearest.rank & ~kFree;
+      reach = nearest.distance;
+      if (nearest.rank & kFree) {
+        augment(start, j, -1, reach);
+        return true;
+      }
+      own = scan(row_of_[j], j, reach, leaving);
     }
     return false;  // never reached, but no fault can make a kernel hang
   }
 
   // Settles column `via`, at distance `reach`, and shortens the distances by paths through its row.
   // Returns this thread's nearest unsettled column. The free row has no column: `via` is -1.
-  __device__ Candidate scan(int32_t i, int32_t via, double reach) {
+  __device__ Candidate scan(int32_t i, int32_t via, double reach, Leaving& leaving) {
     // A turn's longest wait is for its costs. Most threads need only these two, loaded together.
     const int32_t first = threadIdx.x;
     const double first_cost = cost_at(i, first < columns_ ? first : 0);
     const double offset = via < 0 ? 0 : reach - (cost_at(i, via) - price_[via]);
+    if (given_.is_gated() && offset - level_of(i) < leaving.distance)
+      leaving = {offset - level_of(i), i};
     Candidate best;
 #pragma unroll 1
     for (int32_t j = first; j < columns_; j += blockDim.x) {
@@ -131,11 +155,16 @@ class Solver {
     return best;
   }
 
-  // Updates the prices, and moves each row on the path to its next column.
-  __device__ void augment(int32_t start, int32_t end, double length) {
+  // Updates the prices, and moves each row on the path to its next column. The path ends at the
+  // free column `end`, or at the row `left_out`; the other is -1.
+  __device__ void augment(int32_t start, int32_t end, int32_t left_out, double length) {
     for (int32_t j = threadIdx.x; j < columns_; j += blockDim.x)
       if (settled_[j]) price_[j] += distance_[j] - length;
     if (threadIdx.x == 0) {
+      if (left_out >= 0) {
+        end = left_out == start ? -1 : column_of_[left_out];
+        column_of_[left_out] = -1;
+      }
       for (int32_t j = end, moves = 0; j >= 0 && moves <= start; ++moves) {
         const int32_t i = came_from_[j], left = i == start ? -1 : column_of_[i];
         row_of_[j] = i;

@@ -8,7 +8,8 @@ import torch
 
 from bayes_kernels import linear_assignment
 from bayes_kernels._tools.bench.measure import thread_count
-from tests.backends import on, opcheck
+from tests.backends import Target, on, opcheck
+from tests.kernels.assignment.oracle import random_sizes
 from tests.kernels.assignment.test_parity import COSTS, DTYPES, matched_costs
 
 each_backend = on("linear_assignment", every_isa=False)
@@ -27,6 +28,29 @@ each_backend = on("linear_assignment", every_isa=False)
 def test_refusals(cost, message):
     with pytest.raises((ValueError, TypeError), match=message):
         linear_assignment(cost)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_cost": math.nan}, "max_cost is nan"),
+        ({"max_cost": -math.inf}, "max_cost is -inf; expected a finite number, or inf"),
+        ({"max_cost": math.inf, "maximize": True}, "max_cost is inf; .* or -inf"),
+        ({"max_cost": 10**400}, "max_cost is beyond float64"),
+        ({"max_cost": True}, "max_cost is a bool"),
+        ({"max_cost": "1"}, "max_cost is a str"),
+        ({"max_cost": torch.tensor(1.0)}, "max_cost is a Tensor"),
+        ({"sizes": [1, 2]}, "sizes is a list"),
+        ({"sizes": torch.ones(2)}, "sizes has dtype torch.float32"),
+        ({"sizes": torch.tensor([1])}, r"sizes has shape \(1,\)"),
+        ({"sizes": torch.tensor([1, 1], device="meta")}, "sizes is on meta"),
+        ({"sizes": (torch.tensor([3, -1]), torch.tensor([1, 1]))}, r"sizes\[0\]\[1\] is -1"),
+        ({"sizes": (torch.tensor([3, 3]), torch.tensor([5, 4]))}, r"sizes\[1\]\[0\] is 5"),
+    ],
+)
+def test_refusals_of_options(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        linear_assignment(torch.rand(2, 3, 4), **options)
 
 
 @pytest.mark.parametrize("shape", [(1000, 4, 4), (5, 60, 60)], ids=str)
@@ -99,6 +123,50 @@ def test_vmap_and_grad(target):
     assert torch.equal(chosen.argmax(2), solve(cost))
 
 
+def ragged_and_gated(target):
+    def solve(cost, rows, columns, gate=0.3):
+        return linear_assignment(cost, sizes=(rows, columns), max_cost=gate, backend=target.backend)
+
+    return solve
+
+
+def ragged(target, count, r, c):
+    return tuple(x.to(target.device) for x in (torch.rand(count, r, c), *random_sizes(count, r, c)))
+
+
+@each_backend
+def test_vmap_over_any_of_the_tensors(target):
+    solve, (cost, rows, columns) = ragged_and_gated(target), ragged(target, 6, 4, 5)
+    mapped = torch.func.vmap(solve, in_dims=1)(
+        *(x.unflatten(0, (2, 3)) for x in (cost, rows, columns))
+    )
+    assert torch.equal(mapped.transpose(0, 1).flatten(0, 1), solve(cost, rows, columns))
+    mapped = torch.func.vmap(solve, in_dims=(None, 0, None))(cost[0], rows, columns[0])
+    assert torch.equal(mapped, solve(cost[0].expand_as(cost), rows, columns[0].expand(6)))
+
+
+@each_backend
+def test_compile_with_changing_sizes_and_gates(target):
+    torch.compiler.reset()
+    solve = ragged_and_gated(target)
+    compiled = torch.compile(solve, fullgraph=True, backend="aot_eager")
+    for shape, gate in (((3, 4, 5), 0.3), ((5, 7, 6), 0.5), ((5, 7, 6), 0.1), ((4, 2, 3), 1)):
+        arguments = *ragged(target, *shape), gate
+        assert torch.equal(compiled(*arguments), solve(*arguments))
+
+
+@pytest.mark.parametrize("max_cost", [0.3, math.inf])
+def test_an_exported_program_takes_other_sizes(max_cost):
+    class Matcher(torch.nn.Module):
+        def forward(self, cost, rows, columns):
+            return linear_assignment(cost, sizes=(rows, columns), max_cost=max_cost)
+
+    first, second = (ragged(Target("cpu"), *shape) for shape in ((3, 4, 5), (6, 9, 7)))
+    free = [dict.fromkeys(range(x.dim()), torch.export.Dim.DYNAMIC) for x in first]
+    program = torch.export.export(Matcher(), first, dynamic_shapes=free)
+    assert torch.equal(program.module()(*second), Matcher()(*second))
+
+
 @each_backend
 def test_compile_keeps_the_check(target):
     torch.compiler.reset()
@@ -115,6 +183,7 @@ def test_compile_keeps_the_check(target):
 @each_backend
 @pytest.mark.parametrize("shape", [(2, 3, 5), (2, 1, 5, 3)], ids=str)
 def test_opcheck(target, shape):
-    opcheck(
-        "linear_assignment", target.backend, torch.randn(shape, device=target.device), True, True
-    )
+    cost = torch.randn(shape, device=target.device)
+    rows, columns = torch.randint(4, (2, *shape[:-2]), device=target.device)
+    opcheck("linear_assignment", target.backend, cost, None, None, True, True, None)
+    opcheck("linear_assignment", target.backend, cost, rows, columns.int(), False, True, 0.5)

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from bayes_kernels import linear_assignment
 from tests.backends import on
@@ -41,7 +42,8 @@ DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=st
 
 
 def solve(target, cost, **options):
-    return linear_assignment(cost.to(target.device), **options, backend=target.backend).cpu()
+    cost, options = tree_map_only(torch.Tensor, lambda x: x.to(target.device), (cost, options))
+    return linear_assignment(cost, **options, backend=target.backend).cpu()
 
 
 def matched_costs(cost, columns):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from bayes_kernels._ops.assignment.problem import Problem
 from bayes_kernels._runtime import tuning
 from bayes_kernels._runtime.triton import DEVICE, next_power_of_two, on_device_of, why_missing
 
@@ -14,13 +15,18 @@ MOST_COLUMNS = 2**15  # a row and a column share a word
 LARGE = 1024
 
 
-def solve(cost: Tensor, maximize: bool, out: Tensor) -> None:
-    from bayes_kernels._ops.assignment.triton.solver import assignment
+def solve(p: Problem, out: Tensor) -> None:
+    from bayes_kernels._ops.assignment.triton.kernel import assignment
 
+    key, turned = tuning_key(max(p.cost.shape[1:])), p.cost.shape[1] > p.cost.shape[2]
+    cost, sizes = p.wide_cost(), (p.sizes, p.column_sizes)
+    if turned and p.column_sizes is not None:
+        sizes = p.column_sizes, p.sizes
     count, rows, columns = cost.shape
-    key = tuning_key(columns)
-    cost = cost if cost.stride(2) == 1 else cost.contiguous()  # a row is read many times over
-    arguments = cost, *cost.stride()[:2], -1.0 if maximize else 1.0, out, rows, columns, key.size
+    arguments = (
+        *(cost, *cost.stride()[:2], -1.0 if p.maximize else 1.0, p.gate or 0.0, *sizes, out),
+        *(rows, columns, int(turned), p.unsolved, p.gate is not None, key.size),
+    )
     with on_device_of(cost):
         tuning.launch(key, cost, lambda tiles: assignment[(count,)](*arguments, **tiles.options()))
 

@@ -1,0 +1,91 @@
+"""`max_cost`: partial matchings, against SciPy, lap and exact arithmetic."""
+
+import math
+
+import pytest
+import torch
+
+from tests.backends import on
+from tests.kernels.assignment.oracle import assert_best, exact_pairs, random_sizes
+from tests.kernels.assignment.test_parity import COSTS, DTYPES, solve
+from tests.kernels.assignment.test_ragged import assert_blocks_are_solved
+
+pytestmark = on("linear_assignment")
+
+
+@DTYPES
+@pytest.mark.parametrize("kind", COSTS)
+def test_reaches_scipys_cost(target, kind, dtype, shapes=((6, 21, 21), (4, 9, 40), (4, 40, 18))):
+    for index, shape in enumerate(shapes):
+        cost = COSTS[kind](shape).to(dtype)
+        values = cost[cost.isfinite()].double().sort().values
+        for share in (0.1, 0.6):  # some pairs cost exactly the gate
+            gate, sizes = values[int(share * len(values))].item(), random_sizes(*shape)
+            assert_blocks_are_solved(target, cost, *sizes, maximize=index % 2 == 1, max_cost=gate)
+
+
+@pytest.mark.parametrize("shape", [(1, 9), (9, 1), (30, 30), (40, 55), (55, 40), (330, 340)])
+def test_equals_laps_matching(target, shape):
+    lap = pytest.importorskip("lap")
+    cost = torch.cdist(*(torch.rand(n, 2, dtype=torch.float64) for n in shape))
+    for gate in (0.05, 0.3)[: 1 if target.backend == "reference" and shape[0] > 99 else 2]:
+        expected = lap.lapjv(cost.numpy(), extend_cost=True, cost_limit=gate)[1]
+        assert solve(target, cost, max_cost=gate).tolist() == expected.tolist()
+
+
+@DTYPES
+@pytest.mark.parametrize("max_cost", [1e9, 1e30, 1.7e308, math.inf])
+def test_a_huge_gate_rounds_nothing_away(target, max_cost, dtype, count=20):
+    """Rows compete for few columns, so some must be left out, beside one huge cost."""
+    cost = torch.randn(count, 7, 7, dtype=dtype).where(torch.rand(count, 7, 7) < 0.6, math.inf)
+    cost[:, :5, 2:] = math.inf
+    cost[::2] = cost[::2].mT.clone()
+    cost[::3, 6, 6], cost[::3, 5, 5], cost[::3, 5, 6] = 0, 0, 1e18
+    cost = cost[:, torch.randperm(7)]
+    for item, columns in zip(cost, solve(target, cost, max_cost=max_cost), strict=True):
+        assert_best(item, columns, max_cost, exact_pairs)
+
+
+@pytest.mark.parametrize("fill", [1e30, -1e18])
+def test_a_padded_row_under_the_gate_does_not_round_the_others_away(target, fill):
+    cost = torch.rand(4, 8, 8).index_fill(1, torch.tensor(3), fill)
+    assert torch.equal(solve(target, cost, max_cost=1e35), solve(target, cost))
+
+
+def test_the_gate_is_weighed_against_costs_near_the_largest_double(target):
+    cost = torch.rand(5, 6, 6, dtype=torch.float64)
+    expected = solve(target, cost, max_cost=0.4)
+    assert torch.equal(solve(target, 2.0**1020 * cost, max_cost=2.0**1020 * 0.4), expected)
+
+
+def test_one_good_pair_may_beat_two_poor_ones(target):
+    cost = torch.tensor([[0.0, 3.0], [3.0, math.inf]])
+    assert solve(target, cost, max_cost=5).tolist() == [0, -1]
+    assert solve(target, cost, max_cost=7).tolist() == [1, 0]
+    assert solve(target, -cost, max_cost=-math.inf, maximize=True).tolist() == [1, 0]
+
+
+@DTYPES
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("value", [0.0, 0.7, -0.1, 3e38])
+def test_a_pair_at_the_gate_is_left_out(target, value, sign, dtype):
+    cost = torch.full((1, 2), value, dtype=dtype)
+    gate = cost[0, 0].item()
+    past = math.nextafter(gate, sign * math.inf) if gate else sign * 1e-300
+    assert solve(target, cost, max_cost=gate, maximize=sign < 0).item() == -1
+    assert solve(target, cost, max_cost=past, maximize=sign < 0).item() >= 0
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (5, 3)], ids=str)
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_a_bad_cost_is_named_but_no_pairs_is_no_fault(target, value, shape):
+    cost = torch.rand(4, *shape)
+    cost[0], cost[1] = math.inf, 2
+    expected = solve(target, cost, max_cost=1.5)
+    assert (expected[:2] == -1).all() and (expected[2:] >= 0).sum() == 6
+    assert (solve(target, cost, max_cost=-1e300) == -1).all()
+    cost[2, -1], expected[2] = math.inf, -1
+    cost[2, -1, -1] = value
+    with pytest.raises(ValueError, match=rf"cost\[2\] holds {value}"):
+        solve(target, cost, max_cost=1.5)
+    assert torch.equal(solve(target, cost, max_cost=1.5, check=False), expected)
