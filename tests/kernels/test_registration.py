@@ -26,7 +26,7 @@ def samples():
             *(scores, None, None, key, key, key, torch.tensor(0.5)),
             *(2, 1.0, 3, 1.0, False, False, None, False),
         ),
-        "linear_assignment": (scores, False, True),
+        "linear_assignment": (scores, key, key + 1, False, True, 0.5),
         "fused_linear": (
             *(x, weight, vector, torch.randn(2, 6, 5), vector, vector, None, None, mask, key),
             *(0.1, False, 0.1, 1e-5, False, None),

@@ -60,7 +60,9 @@ def _matching(s: Settings, deviation: float) -> Workload:
     a[-1], b[-1] = c - 1, r - 1
 
     def ours(x: Tensor, a: Tensor, b: Tensor, backend: str | None = None) -> Tensor:
-        return sinkhorn(x, row_sums=a, col_sums=b, log=True, n_iters=MATCHING_ITERS, backend=backend)
+        return sinkhorn(
+            x, row_sums=a, col_sums=b, log=True, n_iters=MATCHING_ITERS, backend=backend
+        )
 
     def run(solve: Callable[..., Tensor], count: int = len(scores)) -> list[Tensor]:
         x = scores[:count].requires_grad_()
@@ -96,7 +98,9 @@ def _clustering(s: Settings, transposed: bool) -> Workload:
     def check() -> float:
         return parity_error([ours()], [scaling_vectors(scores.double())], s.dtype)
 
-    baselines: dict[str, Callable[[], object]] = {"scaling vectors": lambda: scaling_vectors(scores)}
+    baselines: dict[str, Callable[[], object]] = {
+        "scaling vectors": lambda: scaling_vectors(scores)
+    }
     work = Workload(backend_of("sinkhorn", scores), ours, baselines, check)
     work.flops, work.bytes = scores.numel() * CLUSTERING_ITERS * 4, scores.nbytes * 2
     return work

@@ -73,8 +73,10 @@ class Gibbs : public Grid<Layout> {
   void write(const View& out, const float* u, const float* v) const {
     this->for_each_panel([&](int64_t, int64_t row) {
       const Vec* tile = this->panel(row);
-      if constexpr (Layout::kMatrices == 1)
+      if constexpr (Layout::kMatrices == 1) {
+        if (this->is_borrowing()) return layout.write_in_place(row, this->panel(row), u, v);
         if (Layout::prefers_rows(out)) return layout.write_rows(out, row, tile, u, v);
+      }
       for (int64_t c = 0; c < layout.vectors(); ++c, tile += kRows) {
         layout.prefetch(out, row + kRows, c);
         Vec scaled[kRows];

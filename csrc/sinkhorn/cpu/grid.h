@@ -19,7 +19,7 @@ class Grid {
 
   Grid(const SinkhornProblem& p, int threads)
       : threads_(threads), row_length_(Layout::length(p.rows)), length_(Layout::length(p.columns)),
-        tiles_(round_up(p.rows, kRows) * length_), totals_(ceil_div(p.rows, kChunkRows) * length_) {}
+        own_(round_up(p.rows, kRows) * length_), totals_(ceil_div(p.rows, kChunkRows) * length_) {}
 
   Layout layout;
 
@@ -29,6 +29,10 @@ class Grid {
   int64_t row_floats() const { return layout.rows() * Layout::kRowFloats; }
   int64_t column_floats() const { return layout.vectors() * kLanes; }
   int64_t chunks() const { return ceil_div(layout.rows(), kChunkRows); }
+
+  // Keeps the matrix in this memory, which has room for it, or in its own for null.
+  void place(float* memory) { tiles_ = memory ? memory : +own_; }
+  bool is_borrowing() const { return tiles_ != own_; }
 
   BK_INLINE Vec* panel(int64_t row) const {
     return reinterpret_cast<Vec*>(tiles_ + row * column_floats());
@@ -159,7 +163,8 @@ class Grid {
   int threads_;
   mutable bool reversed_ = false;
   int64_t row_length_, length_;
-  Buffer<float> tiles_, totals_;
+  Buffer<float> own_, totals_;
+  float* tiles_ = own_;
 };
 
 }  // namespace bk::BK_ISA

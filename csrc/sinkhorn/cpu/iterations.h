@@ -47,6 +47,7 @@ class Iterations {
   // False if the item is given up.
   bool run(int64_t item, const View& out, float* errors) {
     Stopping stopping(p_, errors);
+    if constexpr (Layout::kMatrices == 1) gibbs_.place(Layout(p_, item).room_in(out));
     if (!begin(item) || !iterate_all(stopping, [&](int64_t t) { save(t); })) {
       if (p_.history) std::fill_n(history(0), p_.iterations * (p_.rows + p_.columns), kNotSaved);
       return false;

@@ -107,6 +107,31 @@ class AlongRows {
     }
   }
 
+  // The result's memory, if each of its panels can hold the same panel of K until the end. A matrix
+  // that outgrows the second cache then takes a third less traffic.
+  float* room_in(const View& out) const {
+    const auto [rows, columns] = block_;
+    const bool fits = has_float_rows(out) && out.stride[2] == columns && rows % kRows == 0 &&
+                      columns % kLanes == 0 && columns <= kWidestInPlace;
+    if (!fits || rows * columns < kSmallestInPlace) return nullptr;
+    return reinterpret_cast<uintptr_t>(row_of(out, 0)) % sizeof(Vec) ? nullptr : row_of(out, 0);
+  }
+
+  // Turns a panel of K into those rows of u K v.
+  BK_NOINLINE void write_in_place(int64_t row, Vec* tiles, const float* u, const float* v) const {
+    const int64_t count = vectors();
+    Vec scaled[kWidestInPlace / kLanes * kRows];
+    for (int64_t c = 0; c < count; ++c) {
+      BK_UNROLL for (int r = 0; r < kRows; ++r)
+        scaled[c * kRows + r] = tiles[c * kRows + r] * u[row + r] * load(v + c * kLanes);
+    }
+    for (int r = 0; r < kRows; ++r)
+      for (int64_t c = 0; c < count; ++c) {
+        __builtin_prefetch(tiles + count * kRows);
+        *tiles++ = scaled[c * kRows + r];
+      }
+  }
+
   // Zeroes what lies outside the matrix in the panel at `row`.
   BK_INLINE void clear_padding(int64_t row, Vec* tiles) const {
     Vec* const last = tiles + (vectors() - 1) * kRows;
@@ -135,6 +160,7 @@ class AlongRows {
 
  private:
   static constexpr int kLineFloats = 16;
+  static constexpr int64_t kSmallestInPlace = 1 << 17, kWidestInPlace = 1024;
 
   template <int Bit>
   struct Blend {
@@ -160,13 +186,29 @@ class AlongRows {
   }
 
   BK_INLINE bool is_plain(const View& view, int64_t row, int64_t c) const {
-    return has_float_rows(view) && row + kRows <= block_.rows &&
-           (c + 1) * kLanes <= block_.columns;
+    return has_float_rows(view) && is_whole(row, c);
+  }
+
+  BK_INLINE bool is_whole(int64_t row, int64_t c) const {
+    return row + kRows <= block_.rows && (c + 1) * kLanes <= block_.columns;
+  }
+
+  static BK_INLINE void read_transposed(const float* from, int64_t stride, Vec* tile) {
+    constexpr int kAhead = 32;
+    Vec columns[kLanes];
+    BK_UNROLL for (int k = 0; k < kLanes; ++k) {
+      __builtin_prefetch(from + (k + kAhead) * stride);
+      columns[k] = load(from + k * stride);
+    }
+    transpose(columns);
+    BK_UNROLL for (int r = 0; r < kRows; ++r) tile[r] = columns[r];
   }
 
   BK_NOINLINE void read_slowly(const View& view, int64_t row, int64_t c, float fill,
                                Vec* tile) const {
     const int64_t corner = view.at(sample_, matrix_, row, c * kLanes);
+    if (view.dtype == Dtype::f32 && view.stride[2] == 1 && is_whole(row, c))
+      return read_transposed(view.as<float>() + corner, view.stride[3], tile);
     for (int r = 0; r < kRows; ++r) tile[r] = splat(fill);
     for (int64_t r = 0; r < rows_from(row); ++r)
       load_row(view, corner + r * view.stride[2], view.stride[3], columns_from(c),

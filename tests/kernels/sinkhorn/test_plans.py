@@ -42,6 +42,13 @@ def test_tall_and_wide(target, shape):
     check_plan(target, torch.randn(1, *shape), random_sums(1, *shape), n_iters=2, tau=0.2)
 
 
+@LOG
+def test_matrices_that_are_built_in_their_result(target, log):
+    scores = torch.randn(3, 528, 256) * torch.tensor([1, 1, 40])[:, None, None]
+    sizes = ragged([512, 528, 528], [256, 240, 256])
+    check_plan(target, scores, random_sums(3, 528, 256, sizes=sizes), sizes, n_iters=4, log=log)
+
+
 def test_the_default_sums(target):
     plan = run(target, torch.randn(2, 12, 30), n_iters=50).cpu()
     torch.testing.assert_close(plan.sum(1), torch.ones(2, 30))
