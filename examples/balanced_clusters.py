@@ -39,7 +39,7 @@ def cluster(points: Tensor, share_out: Callable[[Tensor], Tensor]) -> Tensor:
 def plot(points: Tensor, results: dict[str, Tensor], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure = Figure(figsize=(10, 3), layout="constrained")
     for axes, (title, labels) in zip(figure.subplots(1, 2), results.items(), strict=True):
         axes.scatter(points[:, 0], points[:, 1], c=labels, s=3, cmap="tab10", vmin=0, vmax=10)
         axes.set(title=title, aspect="equal", xticks=[], yticks=[])

@@ -65,8 +65,8 @@ def precision_and_recall(columns: Tensor) -> tuple[float, float]:
 def plot(cosines: Tensor, logs: Tensor, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
-    images = {"Cosines": cosines, "The plan; the last row and column are 'unmatched'": logs.exp()}
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    images = {"Cosines": cosines, "The plan, with 'unmatched' last": logs.exp()}
     for axes, (title, image) in zip(figure.subplots(1, 2), images.items(), strict=True):
         figure.colorbar(axes.imshow(image, vmax=1))
         axes.set(title=title, xlabel="right point", ylabel="left point")

@@ -131,7 +131,8 @@ def _problem(
     tau_tensor, tau = (tau, 1.0) if isinstance(tau, Tensor) else (None, tau)
     checks.check_scores(scores)
     checks.check_options(n_samples, tau, n_iters, noise_scale)
-    matrices = scores.reshape(math.prod(scores.shape[:-2]), *scores.shape[-2:])
+    shape = scores.shape
+    matrices = scores if len(shape) == 3 else scores.reshape(math.prod(shape[:-2]), *shape[-2:])
     blocks = ragged.split(sizes, scores)
     options = float(tau), int(n_iters), float(noise_scale), bool(hard)
     return Problem(matrices, None, None, *blocks, None, tau_tensor, n_samples, *options)

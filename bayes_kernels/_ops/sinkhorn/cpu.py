@@ -67,11 +67,12 @@ def backward(
 
 def _call(entry: str, p: Problem, saved: Tensor, *arguments: Any) -> None:
     module = build.load(LIBRARY)
-    scores = p.scores.expand(p.n_samples, -1, -1, -1)
     tau = p.tau if p.tau_tensor is None else p.tau_tensor.item()
     counts = None if p.tol is None else saved
     history = saved if counts is None and len(saved) != _NOTHING else None
-    given = map(view, (scores, p.row_sums, p.col_sums, p.sizes, p.column_sizes))
+    given = map(view, (p.scores, p.row_sums, p.col_sums, p.sizes, p.column_sizes))
     options = *native.words(p.key), p.noise_scale, tau, p.n_iters, p.log, p.tol or 0.0
-    problem = module.Problem(*scores.shape, *given, *options, view(history), view(counts))
+    problem = module.Problem(
+        p.n_samples, *p.scores.shape, *given, *options, view(history), view(counts)
+    )
     native.call(module, entry, problem, *arguments)

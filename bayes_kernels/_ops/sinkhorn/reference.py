@@ -66,10 +66,10 @@ def matching(
     scores: Tensor, solver: str | None, inside: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
     """The maximum-weight matchings as 0/1 matrices, and NaN for a matrix that has none."""
-    options = {}
+    sizes, batch = None, scores.shape[:-2]
     if inside is not None:
-        options["sizes"] = tuple(side.sum(-1).expand(scores.shape[:-2]) for side in inside)
-    columns = linear_assignment(scores, maximize=True, check=False, backend=solver, **options)
+        sizes = inside[0].sum(-1).expand(batch), inside[1].sum(-1).expand(batch)
+    columns = linear_assignment(scores, maximize=True, check=False, sizes=sizes, backend=solver)
     matrices = columns.unsqueeze(-1) == torch.arange(scores.shape[-1], device=scores.device)
     return matrices.to(scores.dtype).masked_fill((columns < 0).all(-1)[..., None, None], math.nan)
 

@@ -31,15 +31,8 @@ class Backward : Iterations<Layout> {
     if (!this->begin(item)) return false;
     if (!this->restore() && !this->iterate_all(stopping, [](int64_t) {})) return false;
     for_sums_ = Layout::kMatrices == 1 && grads.row_sums;
-    is_log() ? start<true>(grad_out) : start<false>(grad_out);
-    for (int64_t end = count_;; --epoch_, this->build_epoch()) {
-      const int64_t begin = this->epoch_starts_[epoch_];
-      for (int64_t t = end - 1; t >= begin; --t) go_back(t, t == begin);
-      gibbs_.for_each_panel(
-          [&](int64_t, int64_t row) { add_epoch(row, begin, end, grad_out, grads.each); });
-      if (epoch_ == 0) break;
-      end = begin;
-    }
+    if (p_.log) go_back_through_all<Layout::kMatrices == 1>(grad_out, grads.each);
+    else go_back_through_all<false>(grad_out, grads.each);
     if constexpr (Layout::kMatrices == 1) {
       if (!for_sums_) return true;
       std::copy_n(+grad_a_, gibbs_.layout.block().rows, grads.row_sums + item * p_.rows);
@@ -49,12 +42,24 @@ class Backward : Iterations<Layout> {
   }
 
  private:
-  bool is_log() const { return Layout::kMatrices == 1 && p_.log; }
+  template <bool Log>
+  void go_back_through_all(const View& grad_out, const View& grad) {
+    start<Log>(grad_out);
+    for (int64_t end = count_;; --epoch_, this->build_epoch()) {
+      const int64_t begin = this->epoch_starts_[epoch_];
+      for (int64_t t = end - 1; t >= begin; --t) go_back(t, t == begin);
+      gibbs_.for_each_panel(
+          [&](int64_t, int64_t row) { add_epoch<Log>(row, begin, end, grad_out, grad); });
+      if (epoch_ == 0) return;
+      end = begin;
+    }
+  }
 
   // A logarithm's gradient counts only where it is not -inf by definition.
+  template <bool Log>
   BK_INLINE void read_upstream(const View& grad_out, int64_t row, int64_t c, Vec* tile) const {
     gibbs_.layout.read(grad_out, row, c, 0, tile);
-    if (!is_log()) return;
+    if (!Log) return;
     const Vec b = load(sums_.b + c * kLanes);
     BK_UNROLL for (int r = 0; r < kRows; ++r)
       tile[r] = min(b, Layout::of_row(sums_.a, row + r)) > 0 ? tile[r] : Vec{};
@@ -74,7 +79,7 @@ class Backward : Iterations<Layout> {
       Vec sums[kRows] = {}, upstream[kRows];
       for (int64_t c = 0; c < gibbs_.layout.vectors(); ++c, tile += kRows) {
         gibbs_.layout.prefetch(grad_out, row + kRows, c);
-        read_upstream(grad_out, row, c, upstream);
+        read_upstream<Log>(grad_out, row, c, upstream);
         Vec total = row % gibbs_.kChunkRows == 0 ? Vec{} : load(totals + c * kLanes);
         BK_UNROLL for (int r = 0; r < kRows; ++r) {
           sums[r] += Log ? upstream[r] : upstream[r] * (tile[r] * load(bv + c * kLanes));
@@ -123,6 +128,7 @@ class Backward : Iterations<Layout> {
   }
 
   // Adds the share of iterations begin...end-1 to a panel of `grad`. The last epoch comes first.
+  template <bool Log>
   void add_epoch(int64_t row, int64_t begin, int64_t end, const View& grad_out,
                  const View& grad) const {
     const Layout& layout = gibbs_.layout;
@@ -135,12 +141,12 @@ class Backward : Iterations<Layout> {
       if (last) layout.prefetch(grad_out, row, c + kTilesAhead);
       layout.prefetch(grad, row, c + kTilesAhead);
       sum_outer_products(row, c * kLanes, begin, end, sums);
-      if (last) read_upstream(grad_out, row, c, result);
+      if (last) read_upstream<Log>(grad_out, row, c, result);
       else layout.read(grad, row, c, 0, result);
       BK_UNROLL for (int r = 0; r < kRows; ++r) {
         if (!last) {
           result[r] -= tile[r] * sums[r] * over_tau;
-        } else if (is_log()) {
+        } else if (Log) {
           result[r] = (result[r] - tile[r] * sums[r]) * over_tau;
         } else {
           const Vec scaling = Layout::of_row(au_, row + r) * load(bv_[count_] + c * kLanes);

@@ -11,7 +11,9 @@ static SinkhornProblem make_problem(int64_t samples, int64_t count, int64_t rows
                                     uint32_t key1, float noise_scale, double tau,
                                     int64_t iterations, bool log, double tol, py::handle history,
                                     py::handle counts) {
-  return {samples, count, rows, columns, to_view(scores), to_view(row_sums), to_view(col_sums),
+  const View one = to_view(scores);
+  const View each{one.data, one.dtype, {0, one.stride[0], one.stride[1], one.stride[2]}};
+  return {samples, count, rows, columns, each, to_view(row_sums), to_view(col_sums),
           to_view(sizes), to_view(column_sizes), {key0, key1}, noise_scale, tau, iterations,
           log, tol, to_floats(history), to_floats(counts)};
 }

@@ -85,13 +85,12 @@ class Grid {
     for_each_chunk([&](int64_t chunk, int64_t begin, int64_t end) BK_INLINE_LAMBDA {
       // If two panels fit in the first cache, the second product runs one behind, so that it
       // never waits for its weights.
-      const int64_t lag = 2 * kRows * column_floats() <= kCachedFloats ? kRows : 0;
+      const int64_t floats = column_floats(), lag = 2 * kRows * floats <= kCachedFloats ? kRows : 0;
       for (int64_t row = begin; row < end + lag; row += kRows) {
         if (row < end) {
           Vec dots[kRows];
-          multiply(panel(row), x, std::min(column_floats(), kFloatsAtOnce), dots);
-          if (Layout::kMatrices == 1 && column_floats() > kFloatsAtOnce)
-            dots[0] += multiply_rest(panel(row), x);
+          if (Layout::kMatrices == 1 && floats > kFloatsAtOnce) dots[0] = multiply_wide(row, x);
+          else multiply(panel(row), x, floats, dots);
           BK_UNROLL for (int k = 0; k < kPanelFloats; k += kLanes) {
             const int64_t i = row * Layout::kRowFloats + k;
             store(w + i, weigh(i, dots[k / kLanes]));
@@ -139,10 +138,11 @@ class Grid {
     Layout::template fold<Add>(dots);
   }
 
-  BK_NOINLINE Vec multiply_rest(const Vec* tiles, const float* x) const {
+  BK_NOINLINE Vec multiply_wide(int64_t row, const float* x) const {
     Vec total{}, dots[kRows];
-    for (int64_t j = kFloatsAtOnce; j < column_floats(); j += kFloatsAtOnce) {
-      multiply(tiles + j / kLanes * kRows, x + j, std::min(column_floats() - j, kFloatsAtOnce), dots);
+    for (int64_t j = 0; j < column_floats(); j += kFloatsAtOnce) {
+      const int64_t floats = std::min(column_floats() - j, kFloatsAtOnce);
+      multiply(panel(row) + j / kLanes * kRows, x + j, floats, dots);
       total += dots[0];
     }
     return total;

@@ -92,7 +92,7 @@ class Iterations {
       }
       if (stopping.is_done(t)) {
         count_ = t;
-        if (tried) weigh_last();
+        weigh_last();
         return true;
       }
       const bool absorbed = t == look && absorb_if_drifted(t);
@@ -160,24 +160,32 @@ class Iterations {
     }
   }
 
-  bool iterate(int64_t t) {
+  // False if the vectors have left their range.
+  BK_INLINE bool iterate(int64_t t) {
+    if (sums_.are_one) sweep<false>(t);
+    else sweep<true>(t);
+    return Layout::kMatrices > 1 || !p_.row_sums ||
+           (in_range(u_[t], gibbs_.row_floats()) && in_range(v_[t], gibbs_.column_floats()));
+  }
+
+  template <bool Weighted>
+  BK_INLINE void sweep(int64_t t) {
     float *u = u_[t], *v = v_[t], *bv = bv_[t + 1];
     const float *a = sums_.a, *b = sums_.b;
     const float *empty_rows = gibbs_.empty_rows, *empty_columns = gibbs_.empty_columns;
     gibbs_.sweep(
-        bv_[t], au_,
+        bv_[t], Weighted ? +au_ : u,
         [=](int64_t i, Vec sums) BK_INLINE_LAMBDA {
           const Vec scaling = 1.f / (sums + load(empty_rows + i));
+          if (!Weighted) return scaling;
           store(u + i, scaling);
           return scaling * load(a + i);
         },
         [=](int64_t j, Vec sums) BK_INLINE_LAMBDA {
           const Vec scaling = 1.f / (sums + load(empty_columns + j));
           store(v + j, scaling);
-          store(bv + j, scaling * load(b + j));
+          store(bv + j, Weighted ? scaling * load(b + j) : scaling);
         });
-    return Layout::kMatrices > 1 || !p_.row_sums ||
-           (in_range(u, gibbs_.row_floats()) && in_range(v, gibbs_.column_floats()));
   }
 
   // With sums from 2^-40 to 2^20, no scaling then underflows when it is weighted, and what has

@@ -12,11 +12,13 @@ template <class Layout>
 class Sums {
  public:
   explicit Sums(const SinkhornProblem& p)
-      : a(Layout::length(p.rows)), b(Layout::length(p.columns)), p_(p) {
+      : a(Layout::length(p.rows)), b(Layout::length(p.columns)),
+        are_one(!p.row_sums && !p.column_sizes && p.rows == p.columns), p_(p) {
     std::fill_n(+b, Layout::length(p.columns), 1.f);
   }
 
   Buffer<float> a, b;  // of the rows, and of the columns
+  const bool are_one;  // in every item
 
   // False if one is too small or too large for scaling vectors: see Iterations::in_range.
   bool read(const Layout& layout) {
