@@ -55,7 +55,8 @@ struct Example {
   Floats scores = normal(size, 2), grad_out = normal(samples * size), direction = normal(size);
   Floats a = Floats(count * r), b = Floats(count * c);
   Floats a_direction = normal(count * r), b_direction = normal(count * c);  // relative
-  std::vector<int64_t> rows = std::vector<int64_t>(count, r), columns = std::vector<int64_t>(count, c);
+  std::vector<int64_t> rows = std::vector<int64_t>(count, r);
+  std::vector<int64_t> columns = std::vector<int64_t>(count, c);
 
   Example(int64_t height, int64_t width) : r(height), c(width) {
     for (int64_t m = 0; m < count; ++m) {
@@ -158,7 +159,8 @@ struct Example {
 // The soft samples, the three gradients, the hard samples, the iterations and the errors.
 std::array<Floats, 7> run(const bk::Kernels& kernels, Example& e, int threads, bool keep) {
   bk::SinkhornProblem p = e.problem();
-  Floats history(e.samples * e.count * e.iterations * (e.r + e.c)), counts(e.count), errors = counts;
+  Floats history(e.samples * e.count * e.iterations * (e.r + e.c));
+  Floats counts(e.count), errors = counts;
   if (e.stops) p.counts = counts.data();
   else if (keep) p.history = history.data();
   Floats out(e.samples * e.size), each = out, hard = out, grad(e.size);
@@ -203,7 +205,7 @@ bool passes(Example& e) {
 int main() {
   return run_examples(86, [](int index) {
     // Both layouts, matrices that threads share, and then sums that are split.
-    const auto side = [&] { return index < 50 ? pick(1, 20) : index < 80 ? pick(1, 80) : pick(256, 270); };
+    const auto side = [&] { return index < 80 ? pick(1, index < 50 ? 20 : 80) : pick(256, 270); };
     const int64_t r = index == 84 ? 4300 : index == 85 ? 3 : side();
     Example example(r, index == 84 ? 3 : index == 85 ? 8300 : index % 3 ? side() : r);
     return passes(example);

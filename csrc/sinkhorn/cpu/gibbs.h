@@ -39,8 +39,11 @@ class Gibbs : public Grid<Layout> {
         if (mild && !mild_.build(layout, row, this->panel(row))) mild = false;
       });
       const Block block = layout.block();
-      std::fill(std::fill_n(+empty_rows, block.rows, 0.f), empty_rows + layout.rows(), 1.f);
-      std::fill(std::fill_n(+empty_columns, block.columns, 0.f), empty_columns + column_floats(), 1.f);
+      const auto mark = [](float* empty, int64_t size) {
+        std::fill(std::fill_n(empty, size, 0.f), empty + round_up(size, kLanes), 1.f);
+      };
+      mark(empty_rows, block.rows);
+      mark(empty_columns, block.columns);
       return is_mild_ = mild;
     }
     return false;

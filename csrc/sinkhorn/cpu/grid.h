@@ -82,7 +82,7 @@ class Grid {
   // Both callbacks take a vector at a time, with the place of its first float.
   template <class Weigh, class Finish>
   BK_INLINE void sweep(const float* x, float* w, const Weigh& weigh, const Finish& finish) const {
-    for_each_chunk([&](int64_t chunk, int64_t begin, int64_t end) BK_INLINE_LAMBDA {
+    const auto run = [&](int64_t chunk, int64_t begin, int64_t end) BK_INLINE_LAMBDA {
       // If two panels fit in the first cache, the second product runs one behind, so that it
       // never waits for its weights.
       const int64_t floats = column_floats(), lag = 2 * kRows * floats <= kCachedFloats ? kRows : 0;
@@ -99,7 +99,10 @@ class Grid {
         if (row - lag == begin) add_rows<true>(begin, w, totals(chunk));
         else if (row - lag > begin) add_rows<false>(row - lag, w, totals(chunk));
       }
-    });
+    };
+    // No thread shares a single chunk, and a call would be much of its time.
+    if (Layout::kMatrices > 1 || chunks() == 1) run(0, 0, layout.rows());
+    else for_each_chunk(run);
     finish_columns(finish);
   }
 

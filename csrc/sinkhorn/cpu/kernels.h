@@ -26,7 +26,7 @@ void share_items(const SinkhornProblem& p, int64_t items, int matrices, int thre
   }
 }
 
-// Calls worker.run(item, arguments...) on scaling vectors, and again on logarithms where that fails.
+// Calls worker.run(item, arguments...) on scaling vectors, and on logarithms where that fails.
 template <template <class> class Worker, class Fallback, class... Arguments>
 void run_all(const SinkhornProblem& p, bool measured, int threads, const Arguments&... arguments) {
   const int64_t matrices = p.samples * p.count;

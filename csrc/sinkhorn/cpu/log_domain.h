@@ -31,7 +31,7 @@ class LogDomain {
   }
 
  protected:
-  // The rows or the columns. A shift is peak + rest, since at a small tau the first swamps the second.
+  // The rows or the columns. A shift has two parts, since at a small tau the peak swamps the rest.
   struct Lines {
     explicit Lines(int64_t size) : sum(size), log(size), peak(size), rest(size) {}
 
@@ -81,7 +81,8 @@ class LogDomain {
     b_.read(p_.col_sums, item, block.columns, rows_.width());
     rows_.for_each([&](int64_t i, LogRows::Scratch scratch) {
       const float* scores = rows_.read(p_.scores, i, -kInf, scratch);
-      rows_.along([&](int64_t j) { store_doubles(row(i) + j, load_doubles(scores + j) * over_tau); });
+      rows_.along(
+          [&](int64_t j) { store_doubles(row(i) + j, load_doubles(scores + j) * over_tau); });
     });
   }
 
@@ -91,7 +92,8 @@ class LogDomain {
       double* const logs = row(i);
       DVec largest = splat_double(-kDoubleInf), total{};
       rows_.along([&](int64_t j) {
-        const DVec x = load_doubles(logs + j) - load_doubles(b_.peak + j) - load_doubles(b_.rest + j);
+        const DVec x =
+            load_doubles(logs + j) - load_doubles(b_.peak + j) - load_doubles(b_.rest + j);
         store_doubles(logs + j, x);
         largest = max(x + load_doubles(log_weights + j), largest);
       });
@@ -154,7 +156,8 @@ class LogDomainBackward : LogDomain {
     for (int64_t t = count - 1; t >= 0; --t) go_back(t);
     const double over_tau = std::min<double>(1 / p_.tau, std::numeric_limits<float>::max());
     rows_.for_each([&](int64_t i, LogRows::Scratch scratch) {
-      rows_.write(grads.each, i, scratch, [&](int64_t j) { return load_doubles(d(i) + j) * over_tau; });
+      rows_.write(grads.each, i, scratch,
+                  [&](int64_t j) { return load_doubles(d(i) + j) * over_tau; });
     });
     if (!grads.row_sums) return;
     const Block block = block_of(p_, item);
@@ -199,7 +202,8 @@ class LogDomainBackward : LogDomain {
       const double *shifts = column_shifts(t), a = a_.sum[i], shift = row_shifts(t)[i];
       DVec taken{}, left{};
       rows_.along([&](int64_t j) {
-        const DVec share = exp_beside(splat_double(a), load_doubles(logs + j)) * load_doubles(g_ + j);
+        const DVec share =
+            exp_beside(splat_double(a), load_doubles(logs + j)) * load_doubles(g_ + j);
         const DVec rest = load_doubles(grad + j) - a * share;
         store_doubles(grad + j, rest);
         taken += share, left += rest;
