@@ -10,13 +10,14 @@ from bayesian_transformer._data.errors import DataError
 from bayesian_transformer._data.texts import Texts
 from bayesian_transformer.hf._models.ngrams import NgramPath, fit_mix, fit_ngrams
 from bayesian_transformer.hf._predict.inputs import length_batches
+from bayesian_transformer.hf._tasks.tasks import Tasks
 from benchmarks._imdb.splits import Splits
 
 log = logging.getLogger("imdb")
 
 
 def fit(texts: Texts, classes: int) -> NgramPath:
-    path = fit_ngrams(texts.ids, texts.labels, classes)
+    path = fit_ngrams(texts.ids, texts.labels[:, None], Tasks.of_classes(classes))
     if path is None:
         raise DataError("no token is in two training texts; add rows, or set ngrams to false")
     return path
@@ -45,6 +46,11 @@ def restored(state: dict[str, Tensor]) -> NgramPath:
     return path
 
 
+def factors(own: Tensor, of_ngrams: Tensor, labels: Tensor) -> Tensor:
+    """The two with which `calibrate` mixes a network's (N, classes) logits and the n-grams'."""
+    return fit_mix(own, of_ngrams, labels[:, None], Tasks.of_classes(own.shape[1])[0])
+
+
 def mixed(
     passes: dict[str, Tensor], of_ngrams: dict[str, Tensor], labels: Tensor
 ) -> tuple[dict[str, Tensor], Tensor]:
@@ -52,5 +58,5 @@ def mixed(
 
     `labels` are those of "validation".
     """
-    mix = fit_mix(passes["validation"].mean(1), of_ngrams["validation"][:, 0], labels).float()
+    mix = factors(passes["validation"].mean(1), of_ngrams["validation"][:, 0], labels).float()
     return {split: mix[0] * x + mix[1] * of_ngrams[split] for split, x in passes.items()}, mix

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from bayesian_transformer._data.texts import Texts
 from bayesian_transformer._workflow import training
-from bayesian_transformer.hf._models.ngrams import fit_mix
 from benchmarks._imdb import metrics, networks, ngrams, shift, summary
 from benchmarks._imdb.recipe import FAMILIES, Recipe
 from benchmarks._imdb.runs import Run, Scores
@@ -143,9 +142,8 @@ def _accuracy(run: Run, network: Any, for_ngrams: Texts) -> float:
     if run.recipe.ngrams:
         path, network.ngrams = ngrams.fit(for_ngrams, len(run.splits.corpus.classes)), None
         own = networks.single_pass(network, held.ids)
-        networks.with_ngrams(
-            network, path, fit_mix(own, ngrams.logits(path, held.ids), held.labels)
-        )
+        mix = ngrams.factors(own, ngrams.logits(path, held.ids), held.labels)
+        networks.with_ngrams(network, path, mix)
     logits = networks.score(network, test.ids)["pass_logits"]
     return metrics.predict(logits, test.labels).accuracy()
 

@@ -1,7 +1,6 @@
 """The classifier's pairs, adversarial training and n-grams."""
 
 import copy
-import math
 
 import pytest
 import torch
@@ -12,7 +11,14 @@ from bayes_kernels._private import Moments
 from bayesian_transformer._training.adversarial import adversarial_shift
 from bayesian_transformer._training.optimizer import TableAdamW
 from bayesian_transformer.hf._models import hashing, ngrams
-from tests.transformer.hf.toy import make_model, make_trainer, random_ids, transformers
+from bayesian_transformer.hf._tasks.tasks import Tasks
+from tests.transformer.hf.toy import (
+    make_model,
+    make_trainer,
+    ngram_features,
+    random_ids,
+    transformers,
+)
 
 load = transformers.AutoModelForSequenceClassification.from_pretrained
 
@@ -122,20 +128,15 @@ def test_the_regression_is_scikit_learns(classes, monkeypatch):
     monkeypatch.setattr(ngrams, "_PENALTY", 1.0)
     texts = [torch.randint(6, (int(n),)) for n in torch.randint(1, 12, (90,))]
     labels = torch.tensor([int(text[0]) % classes for text in texts])
-    sets = [
-        {tuple(x[i : i + n].tolist()) for n in (1, 2, 3) for i in range(len(x) - n + 1)}
-        for x in texts
-    ]
-    kept = [gram for gram in set().union(*sets) if sum(gram in one for one in sets) > 1]
-    has = torch.tensor([[gram in one for gram in kept] for one in sets]).double()
-    path = ngrams.fit_ngrams(texts, labels, classes)
+    has, unit = ngram_features(texts)
+    path = ngrams.fit_ngrams(texts, labels[:, None], Tasks.of_classes(classes))
     found = torch.cat([path(text[None], None) for text in texts])
-    assert len(path.buckets) == len(kept)
+    assert len(path.buckets) == has.shape[1]
     assert (found.argmax(1) == labels).float().mean() > 0.6
     if classes == 2:  # Two opposite columns are one of twice the size, with half the penalty.
         inside, outside = (1 + has[labels == c].sum(0) for c in (1, 0))
         ratios = (inside / (1 + inside.sum())).log() - (outside / (1 + outside.sum())).log()
-        x = has * ratios / torch.tensor([[math.sqrt(len(one))] for one in sets])
+        x = unit * ratios
         x = F.pad(x, (0, 1), value=1).numpy()
         exact = LogisticRegression(C=2, fit_intercept=False, tol=1e-8).fit(x, labels.numpy())
         assert found.diff()[:, 0].tolist() == pytest.approx(exact.decision_function(x), abs=5e-3)
@@ -143,9 +144,10 @@ def test_the_regression_is_scikit_learns(classes, monkeypatch):
 
 def test_the_mix_finds_each_sources_weight():
     first, second = torch.randn(2, 4000, 3)
-    labels = (2 * first + 0.3 * second).softmax(1).multinomial(1)[:, 0]
-    assert ngrams.fit_mix(first, second, labels).tolist() == pytest.approx([2, 0.3], abs=0.12)
-    assert ngrams.fit_mix(first[:3], second[:3], first[:3].argmax(1)).max() < 5
+    labels = (2 * first + 0.3 * second).softmax(1).multinomial(1)
+    (task,) = Tasks.of_classes(3)
+    assert ngrams.fit_mix(first, second, labels, task).tolist() == pytest.approx([2, 0.3], abs=0.12)
+    assert ngrams.fit_mix(first[:3], second[:3], first[:3].argmax(1, keepdim=True), task).max() < 5
 
 
 @pytest.mark.filterwarnings("ignore:No temperature is best")

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from bayesian_transformer import calibration
 from bayesian_transformer.hf._models import ngrams
 from bayesian_transformer.hf._tasks.kinds import Labels, Number
-from tests.transformer.hf.toy import hf, make_model, transformers
+from tests.transformer.hf.toy import hf, make_model, ngram_features, transformers
 from tests.transformer.hf.toy_tasks import (
     ALL,
     MODELS,
@@ -120,13 +120,7 @@ def test_the_ngrams_are_a_ridge_and_a_logistic_regression_on_each_tasks_rows(mon
     texts = [torch.randint(1, 7, (int(n),)) for n in torch.randint(1, 12, (90,))]
     table = torch.tensor([[x[0] % 2, x[-1] > 3, 1990 + x.max()] for x in texts]).double()
     table[:10, :2] = table[10:20, 2] = math.nan
-    sets = [
-        {tuple(x[i : i + n].tolist()) for n in (1, 2, 3) for i in range(len(x) - n + 1)}
-        for x in texts
-    ]
-    kept = [gram for gram in set().union(*sets) if sum(gram in one for one in sets) > 1]
-    has = torch.tensor([[gram in one for gram in kept] for one in sets]).double()
-    unit = has / torch.tensor([[math.sqrt(len(one))] for one in sets])
+    has, unit = ngram_features(texts)
     model = hf.for_tasks(make_model(), [TAGS, PRICE], table)
     model.fit_ngrams(texts, labels=table)
     found = model.predict(texts)["ngram_logits"].double()

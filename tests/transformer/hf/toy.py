@@ -63,3 +63,14 @@ def make_trainer(model, folder, rows, optimizer=None, callbacks=None, **argument
 
 def random_ids(*shape):
     return torch.randint(1, len(WORDS), shape)
+
+
+def ngram_features(texts):
+    """Which text has which 1- to 3-gram of those in two texts; and that over its norm among all."""
+    sets = [
+        {tuple(x[i : i + n].tolist()) for n in (1, 2, 3) for i in range(len(x) - n + 1)}
+        for x in texts
+    ]
+    kept = [gram for gram in set().union(*sets) if sum(gram in one for one in sets) > 1]
+    has = torch.tensor([[gram in one for gram in kept] for one in sets]).double()
+    return has, has / torch.tensor([[len(one)] for one in sets]).sqrt()

@@ -76,13 +76,8 @@ class ByteNgrams(NgramPath):
 
 
 @torch.inference_mode(False)
-def fit_ngrams(texts: Ragged | list[Tensor], table: Tensor, tasks: Tasks | int) -> NgramPath | None:
-    """On the CPU, from the tasks' table of labels, or from classes and how many there are.
-
-    None if no n-gram is in two texts.
-    """
-    if isinstance(tasks, int):
-        tasks, table = Tasks.of_classes(tasks), table.unsqueeze(1)
+def fit_ngrams(texts: Ragged | list[Tensor], table: Tensor, tasks: Tasks) -> NgramPath | None:
+    """On the CPU, from the tasks' table of labels. None if no n-gram is in two texts."""
     batches = list(length_batches(texts, _BATCH_TOKENS))
     most = _MOST_WEIGHTS // max(tasks.width, 2)  # Listing an n-gram takes memory too.
     listed = commonest((_distinct(*batch[1:]) for batch in batches), most)
@@ -134,13 +129,11 @@ def _ratios(counts: "_Incidence", indicators: Tensor, known: Tensor) -> Tensor:
     return _log_shares(1 + inside) - _log_shares(1 + counts.by_ngram(known) - inside)
 
 
-def fit_mix(logits: Tensor, of_ngrams: Tensor, targets: Tensor, task: Task | None = None) -> Tensor:
-    """The two factors with the least loss on held-out rows. Without a task, of (N,) classes.
+def fit_mix(logits: Tensor, of_ngrams: Tensor, targets: Tensor, task: Task) -> Tensor:
+    """The two factors with the least loss on held-out rows.
 
     A unit Gaussian prior on their logarithms keeps them positive, and finite on few rows.
     """
-    if task is None:
-        task, targets = Tasks.of_classes(logits.shape[1])[0], targets.unsqueeze(1)
     both = torch.stack([logits.cpu().double(), of_ngrams.cpu().double()], dim=2)
     targets, weight = targets.double(), 1.0
     if isinstance(task, Number) and len(targets):  # a Gaussian with the even mix's variance
