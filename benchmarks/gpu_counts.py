@@ -66,10 +66,10 @@ class Version:
         self.programs = programs
         self.traces: dict[str, Any] = {}
 
-    def counts(self, job: Job, arch: int, is_ours: bool = True) -> list[Count]:
+    def counts(self, job: Job, arch: int) -> list[Count]:
         """One for each launch. Instructions are counted where Triton does all the work."""
         launches = self.compiler.submit(worker.compiled, job, arch)
-        traced = job.work in ("attention", "flash") or (job.work == "assignment" and is_ours)
+        traced = job.work in ("attention", "flash", "assignment")
         traces = iter(self._trace(job, arch) if traced else ())
         return [
             _count(x, next(traces, None) if hasattr(x, "cubin") else None)
@@ -133,7 +133,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=groups, default=groups)
     parser.add_argument("--arch", nargs="+", type=int, choices=(80, 86, 90), default=[80, 90])
-    parser.add_argument("--against", type=Path, help="a checkout of another version, to count too")
+    parser.add_argument("--against", type=Path, help="another checkout, to count a change against")
     parser.add_argument("--programs", type=int, default=16, help="traced, of each launch")
     parser.add_argument("--json", type=Path, default=OUTPUT / "gpu_counts.json")
     args = parser.parse_args(argv)
@@ -158,7 +158,7 @@ def main(argv: list[str] | None = None) -> None:
         for row, arch in itertools.product(chosen, args.arch):
             found = {"ours": ours.counts(row.job, arch)}
             if other:
-                found["other version"] = other.counts(row.job, arch, is_ours=False)
+                found["other version"] = other.counts(row.job, arch)
             if row.baseline:
                 found["PyTorch"] = ours.counts(row.baseline, arch)
             elif row.job.options.get("spread") == LOCAL:

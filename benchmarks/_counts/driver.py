@@ -8,9 +8,7 @@ import contextlib
 import dataclasses
 import math
 import re
-import sys
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -133,9 +131,8 @@ _DRIVER = _Driver()
 
 
 def passing_for(arch: int) -> contextlib.AbstractContextManager[Any]:
-    """The package then takes that card's tiles, in the versions that ask."""
-    host = sys.modules.get("bayes_kernels._runtime.triton", SimpleNamespace())
-    return mock.patch.object(host, "architecture", lambda x: arch, create=True)
+    """The package then takes that card's tiles."""
+    return mock.patch("bayes_kernels._runtime.triton.architecture", lambda x: arch)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,7 @@
-"""The work that is counted. It uses names that the last release has too, wherever it can."""
+"""The work that is counted."""
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,8 +15,9 @@ BF16, PASSES, RADIUS = torch.bfloat16, 5, 8
 
 
 def attention(shape: Shape, device: str, backward: bool, spread: float) -> Work:
-    """The mean and its gradients; or the variance, pooled where this version can."""
-    import bayes_kernels
+    """The mean and its gradients; or the pooled variance."""
+    from bayes_kernels import permuted_attention
+    from bayes_kernels._private import attention_moments
 
     _, heads, n, _ = shape
     torch.manual_seed(0)
@@ -27,13 +27,7 @@ def attention(shape: Shape, device: str, backward: bool, spread: float) -> Work:
     arguments: Any = (*qkv, positions, bias)
     if backward:
         leaves = [x.requires_grad_() for x in (*qkv, bias)]
-        attend = bayes_kernels.permuted_attention
-        return lambda: torch.autograd.grad(attend(*arguments), leaves, upstream)
-    # Not by trying the import: an editable install would answer it with its own version.
-    if not Path(bayes_kernels.__file__).with_name("_private.py").exists():
-        return lambda: bayes_kernels.permuted_attention(*arguments, reduce="mean_var")
-    from bayes_kernels._private import attention_moments
-
+        return lambda: torch.autograd.grad(permuted_attention(*arguments), leaves, upstream)
     rest: Any = {"relaxed": None, "ranks": None, "query_mask": None}
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv)  # as in a layer
     arguments = q, k, v, positions, bias, None, 0, False

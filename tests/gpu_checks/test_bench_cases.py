@@ -33,7 +33,7 @@ def test_each_case_runs_with_all_its_baselines(index, monkeypatch):
         monkeypatch.setattr(gpu, name, shape)
     monkeypatch.setattr(graphs, "COMPILER", "eager")
     monkeypatch.setattr(graphs, "graphed", lambda work, device: work)
-    case = [*gpu.target_cases("cpu"), *layer_suite.gpu_cases("cpu")][index]
+    case = [*gpu.fixed_cases("cpu"), *layer_suite.gpu_cases("cpu")][index]
     work, wanted = case.prepare(), BASELINES[case.name.split()[0]]
     if "attention mean" in case.name:  # FlexAttention has no backward pass on the CPU
         assert "5 FlexAttention passes" in work.notes

@@ -28,10 +28,10 @@ def has_cases(settings: Settings) -> bool:
 
 def cases(settings: Settings) -> Iterator[Case]:
     if has_cases(settings):
-        yield from target_cases(settings.device)
+        yield from fixed_cases(settings.device)
 
 
-def target_cases(device: str) -> Iterator[Case]:
+def fixed_cases(device: str) -> Iterator[Case]:
     for shape, local in ((LONG, True), (SHORT, True), (LONG, False)):
         for backward in (True, False):
             name = "mean, forward and backward" if backward else "forward with pooled variance"
