@@ -1,5 +1,7 @@
-"""The manual's Python snippets run, and its links and the scripts that it names exist."""
+"""The manual's Python snippets run, and its links, scripts and names exist."""
 
+import importlib
+import pkgutil
 import re
 from pathlib import Path
 from urllib.parse import unquote
@@ -47,6 +49,8 @@ def test_a_snippet_runs(code, tmp_path, monkeypatch):
     if "calibration" in code:
         for package in ("sklearn", "matplotlib"):
             pytest.importorskip(package)
+    if "peft" in code:
+        pytest.importorskip("peft")
     if "load_dataset" in code:
         settings = pytest.importorskip("datasets").config
         monkeypatch.setattr(settings, "HF_DATASETS_CACHE", tmp_path / "cache")
@@ -82,3 +86,50 @@ def test_named_scripts_exist(page):
     names = re.findall(r"\b(?:benchmarks|examples|tests)/[\w/]+\.(?:py|sh)\b", text)
     names += [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
     assert not [name for name in names if not (ROOT / name).exists()]
+
+
+API = ROOT / "docs/api.md"
+
+
+def public_modules(name):
+    """By their files, so that a module whose extra is missing need not be imported."""
+    folders = importlib.import_module(name).__path__
+    inside = [module.name for module in pkgutil.iter_modules(folders)]
+    return [name, *(f"{name}.{x}" for x in inside if not x.startswith("_"))]
+
+
+MODULES = [*public_modules("bayes_kernels"), *public_modules("bayesian_transformer")]
+
+
+def listed(heading):
+    """The linked names in the first column of that section's table."""
+    section = prose(API).split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    cells = re.findall(r"^\|(.*?)\|", section, re.MULTILINE)
+    return sorted(re.findall(r"\[`(.*?)`\]", "".join(cells)))
+
+
+def test_the_api_page_has_a_section_for_each_public_module():
+    assert sorted(re.findall(r"^## `(.*)`$", prose(API), re.MULTILINE)) == sorted(MODULES)
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_api_page_lists_exactly_the_exported_names(name):
+    if name.endswith(".hf"):
+        pytest.importorskip("transformers")
+    module = importlib.import_module(name)
+    assert listed(f"`{name}`") == sorted(module.__all__)
+    assert all(hasattr(module, x) for x in module.__all__)
+
+
+def test_the_api_page_lists_exactly_the_commands(capsys):
+    from bayes_kernels.__main__ import main
+    from bayesian_transformer._cli.arguments import parser
+
+    commands = []
+    programs = {"python -m bayes_kernels": main, "bayesian-transformer": parser().parse_args}
+    for program, run in programs.items():
+        with pytest.raises(SystemExit):
+            run(["--help"])
+        names = re.findall(r"^ {4}(\w+)", capsys.readouterr().out, re.MULTILINE)
+        commands += [f"{program} {name}" for name in names]
+    assert listed("Commands") == sorted(commands)
