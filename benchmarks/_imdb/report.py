@@ -227,7 +227,7 @@ def _shift(results: Results) -> list[str]:
     return [
         "## Shifted text",
         _table(["AUROC", *map(_plain, sets)], rows),
-        "Each outside text is set against a window of as many tokens from a test text.",
+        "Each outside text is set against a stretch of as many tokens from a test text.",
     ]
 
 
