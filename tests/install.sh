@@ -27,18 +27,16 @@ PYTHON
     echo "installed and ran: $source"
 done
 
-# The README's three commands, from the wheel. A folder with the data set's name stands in for it.
+# The README's three commands, from the wheel.
 rm -rf site
 "$python" -m pip install --quiet --no-deps --target site wheels/*.whl
 export PYTHONPATH="$work/site" PATH="$work/site/bin:$PATH"
 commands=$(grep '^bayesian-transformer ' clone/README.md)
-data=$(echo "$commands" | awk '$2 == "train" { print $3 }')
-mkdir -p "$data"
-for split in train test; do
+for file in reviews.csv new_reviews.csv; do
     awk 'BEGIN {
         print "text,label"
         for (i = 0; i < 120; i++) print (i % 2 ? "a fine film " i ",1" : "a dull film " i ",0")
-    }' >"$data/$split.csv"
+    }' >"$file"
 done
 echo "$commands" | grep -v ' serve ' | sh -e
 "$python" - "$(echo "$commands" | grep ' serve ' | sed 's/ *#.*//')" <<'PYTHON'
