@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it has no nativ
 # Costs of rank one are the solver's worst case: these would take minutes.
 SCRIPT = """
 import os, signal, threading, torch
-from bayes_kernels import gumbel_sinkhorn, linear_assignment
+from bayes_kernels import gumbel_sinkhorn, linear_assignment, sinkhorn
 
 def press_soon():
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -22,9 +22,12 @@ def costs(n):
 def hard(cost):
     return gumbel_sinkhorn(-cost, hard=True, noise_scale=0)
 
+def soft(cost):
+    return sinkhorn(torch.zeros_like(cost[:2000, :2000]), n_iters=2**20)
+
 signal.signal(signal.SIGINT, signal.default_int_handler)
 large = costs(8000)
-for solve in (linear_assignment, hard):
+for solve in (linear_assignment, hard, soft):
     solve(costs(2))
     signal.alarm(60)  # ends a call that ignores the key
     press_soon()
@@ -41,9 +44,4 @@ print("right" if linear_assignment(costs(1500)).equal(torch.arange(1500).flip(0)
 
 
 def test_a_long_call_stops_and_a_handler_that_returns_gets_the_whole_result():
-    assert sorted(processes.run("-c", SCRIPT).split()[-4:]) == [
-        "noted",
-        "right",
-        "stopped",
-        "stopped",
-    ]
+    assert sorted(processes.run("-c", SCRIPT).split()[-5:]) == ["noted", "right", *["stopped"] * 3]
