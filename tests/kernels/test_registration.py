@@ -86,7 +86,9 @@ def test_a_kernel_checks_its_own_arguments(name):
         except (TypeError, ValueError):
             refused.append(at)
     # Any rectangle is a problem of assignment, and features come in any number.
-    assert len(refused) == 2 * tensors - (name in ("linear_assignment", "pass_summary")), refused
+    assert len(refused) == 2 * tensors - (
+        name in ("linear_assignment", "pass_summary", "sinkhorn")
+    ), refused
 
 
 @pytest.mark.parametrize(
