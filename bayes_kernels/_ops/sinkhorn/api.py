@@ -133,6 +133,6 @@ def _problem(
     checks.check_options(n_samples, tau, n_iters, noise_scale)
     shape = scores.shape
     matrices = scores if len(shape) == 3 else scores.reshape(math.prod(shape[:-2]), *shape[-2:])
-    blocks = ragged.split(sizes, scores)
+    rows, columns = ragged.split(sizes, scores)
     options = float(tau), int(n_iters), float(noise_scale), bool(hard)
-    return Problem(matrices, None, None, *blocks, None, tau_tensor, n_samples, *options)
+    return Problem(matrices, None, None, rows, columns, None, tau_tensor, n_samples, *options)
