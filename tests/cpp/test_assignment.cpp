@@ -84,7 +84,8 @@ bool passes(bk::Dtype dtype, bool shortlists) {
   for (const auto& [isa, kernels] : bk::supported_isas()) {
     std::vector<int64_t> out(kCount * rows);
     const bk::View view{given.data(), dtype, {size, columns, 1}};
-    kernels->solve({kCount, rows, columns, view, maximize}, out.data(), 2);
+    const bk::AssignmentProblem p{kCount, rows, columns, view, nullptr, nullptr, maximize, {}, -1};
+    kernels->solve(p, out.data(), 2);
     for (int64_t item = 0; item < kCount; ++item) {
       const auto first = out.begin() + item * rows;
       if (is_best(&costs[item * size], columns, {first, first + rows}, least[item])) continue;
@@ -95,12 +96,80 @@ bool passes(bk::Dtype dtype, bool shortlists) {
   return good;
 }
 
+// The least total of a block, less the gate for each pair: the shorter side's subsets are searched.
+template <class T>
+double search_block(const T* cost, int64_t stride, int64_t r, int64_t c, double gate, bool full) {
+  std::vector<double> best(1 << std::min(r, c), INFINITY);
+  best[0] = 0;
+  for (int64_t line = 0; line < std::max(r, c); ++line)
+    for (int used = best.size() - 1; used >= 0; --used)
+      for (int64_t k = 0; k < std::min(r, c); ++k) {
+        const double pair = (r > c ? cost[line * stride + k] : cost[k * stride + line]) - gate;
+        if (used >> k & 1) best[used] = std::min(best[used], best[used ^ 1 << k] + pair);
+      }
+  return full ? best.back() : *std::min_element(best.begin(), best.end());
+}
+
+// Tall, wide and empty blocks amid NaN, with a gate or without.
+template <class T>
+bool blocks_pass(bk::Dtype dtype, bool shortlists) {
+  int64_t rows = shortlists ? 360 : pick(1, 40), columns = pick(1, shortlists ? 8 : 9);
+  if (pick(0, 1)) std::swap(rows, columns);
+  const int64_t size = rows * columns, range = pick(0, 1) ? 4 : 1000;
+  const bool gated = pick(0, 1);
+  const double gate = gated ? pick(0, range) : 0;
+  std::vector<T> costs(kCount * size, NAN);
+  std::vector<int64_t> heights(kCount), widths(kCount);
+  std::vector<double> least(kCount);
+  for (int64_t item = 0; item < kCount; ++item) {
+    heights[item] = pick(0, 1) ? rows : pick(0, rows);
+    widths[item] = pick(0, 1) ? columns : pick(0, columns);
+    T* const cost = &costs[item * size];
+    for (int64_t i = 0; i < heights[item]; ++i)
+      for (int64_t j = 0; j < widths[item]; ++j)
+        cost[i * columns + j] = pick(0, 3) ? static_cast<T>(pick(0, range)) : INFINITY;
+    least[item] = search_block(cost, columns, heights[item], widths[item], gate, !gated);
+  }
+  const bk::View view{costs.data(), dtype, {size, columns, 1}};
+  bk::AssignmentProblem p{kCount, rows, columns, view, &heights[0], &widths[0], false, {}, -2};
+  if (gated) p.gate = gate;
+
+  bool good = true;
+  for (const auto& [isa, kernels] : bk::supported_isas()) {
+    std::vector<int64_t> out(kCount * rows, columns);
+    kernels->solve(p, out.data(), 2);
+    for (int64_t item = 0; item < kCount; ++item) {
+      std::vector<int> takers(columns);
+      int64_t pairs = 0;
+      double total = 0;
+      for (int64_t i = 0; i < rows; ++i) {
+        const int64_t j = out[item * rows + i];
+        if (j == p.unsolved) total = INFINITY;
+        if (j < 0) continue;
+        total += j < columns && !takers[j]++ ? costs[item * size + i * columns + j] - gate : NAN;
+        ++pairs;
+      }
+      const bool full = pairs == std::min(heights[item], widths[item]);
+      if (total == least[item] && (full || gated || std::isinf(total))) continue;
+      std::printf("FAILED on %s: blocks of %d x %d\n", isa.c_str(), int(rows), int(columns));
+      good = false;
+    }
+  }
+  return good;
+}
+
+template <class T>
+bool both_pass(bk::Dtype dtype, bool shortlists) {
+  return passes<T>(dtype, shortlists) && blocks_pass<T>(dtype, shortlists);
+}
+
 }  // namespace
 
 int main() {
   constexpr int kExamples = 200;
   return run_examples(kExamples, [](int index) {
     const bool large = index >= kExamples - 4;
-    return index % 2 ? passes<float>(bk::Dtype::f32, large) : passes<double>(bk::Dtype::f64, large);
+    return index % 2 ? both_pass<float>(bk::Dtype::f32, large)
+                     : both_pass<double>(bk::Dtype::f64, large);
   });
 }

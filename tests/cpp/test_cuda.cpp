@@ -56,10 +56,47 @@ void test_assignment(int rows, int columns, bool maximize, unsigned levels) {
   std::vector<char> workspace(cuda::workspace_bytes(items, columns));
   const View view{cost.data(), sizeof(T) == 8 ? Dtype::f64 : Dtype::f32, {size, columns, 1}};
   const cuda::Batch batch{items, rows, columns, workspace.data(), nullptr};
-  require(!cuda::solve(batch, view, maximize, out.data()), "a launch");
+  const cuda::AssignmentProblem problem{rows, columns, view, nullptr, nullptr, maximize, NAN, -1};
+  require(!cuda::solve(batch, problem, out.data()), "a launch");
   for (int i = rows; i < 3 * rows; ++i) require(out[i] == -1, "no matching");
   for (int item : {0, 3, 4})
     require_optimal(&cost[item * size], maximize ? -1 : 1, &out[item * rows], rows, columns);
+}
+
+// Whole, empty, tall and wide blocks amid NaN, two of them with sizes that must be clamped. With a
+// column for each row at the gate's cost, the matching is a full one.
+void test_gated_blocks(int rows, int columns) {
+  constexpr float kGate = -0.375;
+  const int items = 5, shorter = std::min(rows, columns), longer = std::max(rows, columns);
+  const int64_t heights[] = {1ll << 40, -1, shorter, 3, rows - 1};
+  const int64_t widths[] = {columns + 1, 2, 4, shorter, columns - 2};
+  const auto block = [&](int item) {
+    return std::pair<int, int>(std::clamp<int64_t>(heights[item], 0, rows),
+                               std::clamp<int64_t>(widths[item], 0, columns));
+  };
+  std::vector<float> cost = random_values<float>(items * rows * columns, 1000);
+  for (size_t at = 0; at < cost.size(); ++at) {
+    const auto [r, c] = block(at / (rows * columns));
+    if (int(at / columns % rows) >= r || int(at % columns) >= c) cost[at] = NAN;
+  }
+  std::vector<int64_t> out(items * rows);
+  std::vector<char> workspace(cuda::workspace_bytes(items, longer));
+  const View view{cost.data(), Dtype::f32, {rows * columns, columns, 1}};
+  const cuda::Batch batch{items, shorter, longer, workspace.data(), nullptr};
+  const cuda::AssignmentProblem problem{rows, columns, view, heights, widths, false, kGate, -2};
+  require(!cuda::solve(batch, problem, out.data()), "a launch");
+  for (int item = 0; item < items; ++item) {
+    const auto [r, c] = block(item);
+    int64_t* const matched = &out[item * rows];
+    std::vector<float> extended(r * (c + r), kGate);
+    for (int i = r; i < rows; ++i) require(matched[i] == -1, "no column outside the block");
+    for (int i = 0; i < r; ++i) {
+      std::copy_n(&cost[(item * rows + i) * columns], c, &extended[i * (c + r)]);
+      require(matched[i] >= -1 && matched[i] < c, "a column of the block, or none");
+      if (matched[i] < 0) matched[i] = c + i;
+    }
+    require_optimal(extended.data(), 1, matched, r, c + r);
+  }
 }
 
 // The scores are transposed. The noise's own values are checked from Python.
@@ -95,6 +132,8 @@ int main() {
   test_assignment<double>(34, 34, true, 3);
   test_assignment<double>(20, 70, false, 1000);
   test_assignment<float>(20, 71, true, 1000);
+  test_gated_blocks(34, 34);
+  test_gated_blocks(71, 9);
   test_sampling(3, 3);
   test_sampling(41, 4);
   test_sampling(71, 1);

@@ -14,9 +14,12 @@ from bayes_kernels._ops.assignment import cuda as solver
 from bayes_kernels._ops.sinkhorn import cuda as cuda_sampler
 from bayes_kernels._ops.sinkhorn import reference
 from bayes_kernels._ops.sinkhorn.problem import Problem
-from bayes_kernels._runtime import build, cuda
+from bayes_kernels._runtime import build, cuda, sizes
 from tests.backends import Target
+from tests.kernels.assignment import test_gate as gate
 from tests.kernels.assignment import test_parity as parity
+from tests.kernels.assignment import test_ragged as ragged
+from tests.kernels.assignment.oracle import random_sizes
 from tests.kernels.sinkhorn import oracle
 from tests.kernels.sinkhorn.cases import assert_best_permutations
 
@@ -67,6 +70,29 @@ def test_strides():
     wide = torch.randn(3, 10, 12)
     for cost in (wide.mT, wide[:, ::2, 1:], wide[..., ::2], wide[:1, :1].expand(2, 5, 12)):
         assert torch.equal(parity.solve(EMULATED, cost), parity.solve(EMULATED, cost.contiguous()))
+
+
+@pytest.mark.parametrize("shape", [(8, 12, 12), (5, 37, 9), (4, 3, 1600)], ids=str)
+def test_blocks_break_ties_as_the_fallback_does(shape):
+    cost = torch.randint(6, shape).float().where(torch.rand(shape) < 0.7, math.inf)
+    options = {"sizes": random_sizes(*shape), "check": False}
+    assert torch.equal(*(parity.solve(x, cost, **options) for x in (EMULATED, Target("cpu"))))
+
+
+def test_blocks(monkeypatch):
+    ragged.test_one_tensor_gives_squares(EMULATED, (9, 5))
+    ragged.test_only_a_fault_inside_a_block_is_named(EMULATED, math.nan, "holds nan", (4, 3))
+    monkeypatch.setattr(sizes, "check_values", lambda *arguments: None)  # as for a GPU's tensors
+    ragged.assert_sizes_are_clamped(EMULATED, (6, 4))
+
+
+def test_gates():
+    gate.test_reaches_scipys_cost(EMULATED, "rank_one", torch.float64, [(4, 9, 9), (4, 35, 6)])
+    gate.test_reaches_scipys_cost(EMULATED, "tied", torch.float32, [(4, 9, 9), (3, 3, 1600)])
+    gate.test_a_huge_gate_rounds_nothing_away(EMULATED, 1e30, torch.float32, 6)
+    gate.test_a_padded_row_under_the_gate_does_not_round_the_others_away(EMULATED, 1e30)
+    gate.test_a_pair_at_the_gate_is_left_out(EMULATED, 0.7, -1, torch.float32)
+    gate.test_a_bad_cost_is_named_but_no_pairs_is_no_fault(EMULATED, math.nan, (5, 3))
 
 
 def sample(scores, key, noise_scale):

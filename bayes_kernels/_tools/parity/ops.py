@@ -107,6 +107,30 @@ def _assignment(
     return Comparison(run, [best, torch.arange(rows).expand_as(best)])
 
 
+def _blocks_assignment(
+    r: int, c: int, gate: float | None, backend: str, device: str, dtype: torch.dtype
+) -> Comparison:
+    """Whole, empty, tall and wide blocks, amid NaN. As above, each has one best matching.
+
+    Under a gate it leaves a third of the pairs out, and a pair's terms are relative to the gate.
+    """
+    n = min(r, c)
+    sizes = torch.tensor([(r, c), (r, 0), (n, n // 3), (n // 3, n)])
+    cost, best = torch.full((len(sizes), r, c), math.nan), torch.full((len(sizes), r), -1)
+    for item, shape in enumerate(sizes.tolist()):
+        pairs = min(shape) if gate is None else 2 * min(shape) // 3
+        rows, columns = (torch.randperm(side)[:pairs] for side in shape)
+        block = torch.randint(1, 1000, shape)
+        block[rows, columns], best[item, rows] = 0, columns
+        block[rows] -= torch.randint(1, 2000, (pairs, 1))
+        block[:, columns] -= torch.randint(1, 2000, (pairs,))
+        cost[item, : shape[0], : shape[1]] = block + (gate or 0)
+    cost, pair = cost.to(device, dtype), (sizes[:, 0].to(device), sizes[:, 1].to(device))
+    return Comparison(
+        lambda: [linear_assignment(cost, sizes=pair, max_cost=gate, backend=backend)], [best]
+    )
+
+
 def linear(
     rows: int, width: int, out: int, backend: str, device: str, dtype: torch.dtype, *,
     norm: bool = False, first_norm: bool = False, **options: Any,
@@ -238,6 +262,9 @@ CASES = {
         case("70 x 70", (FP32, FP64), _assignment, 3, 70, 70, proves=True),
         case("9000 of 4 x 4", (FP32,), _assignment, 9000, 4, 4),
         case("20 x 1600", (FP32,), _assignment, 2, 20, 1600),
+        case("70 x 40, sizes, max_cost", (FP32, FP64), _blocks_assignment, 70, 40, 500.0,
+             proves=True),
+        case("20 x 1600, sizes", (FP32,), _blocks_assignment, 20, 1600, None),
     ],
     "fused_linear": [
         case("128 to 200, ReLU", _HALF_FIRST, linear, 50, 128, 200, relu=True, proves=True),

@@ -31,8 +31,9 @@ def assignment(
         row_of, solved = match(matrix, SIZE)
     out += item * length
     tl.store(out + j, tl.where(solved, tl.where(by_columns, row_of, -1), unsolved), mask=j < length)
-    tl.debug_barrier()  # other threads now overwrite some of those
-    tl.store(out + row_of, j, mask=solved & ~by_columns & (row_of >= 0))
+    tl.debug_barrier()  # other threads may now overwrite some of those
+    if solved & ~by_columns:
+        tl.store(out + row_of, j, mask=row_of >= 0)
 
 
 @triton.jit

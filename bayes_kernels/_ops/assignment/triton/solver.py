@@ -22,11 +22,11 @@ class Matrix(NamedTuple):
     sign: Any  # -1 to maximise
     rows: Any
     columns: Any  # at least as many
-    by_column: Any = 1
+    by_column: Any = tl.constexpr(1)
 
 
 @triton.jit
-def match(cost: Matrix, SIZE: tl.constexpr, gate: Any = None) -> tuple[tl.tensor, tl.tensor]:
+def match(cost: Matrix, SIZE: tl.constexpr, gate: tl.tensor = None) -> tuple[tl.tensor, tl.tensor]:
     """Each column's row or -1; and false for NaN, -inf, or no matching that avoids +inf.
 
     With a float64 `gate`, any row may be left out at that cost, and a pair must cost less.
@@ -39,7 +39,7 @@ def match(cost: Matrix, SIZE: tl.constexpr, gate: Any = None) -> tuple[tl.tensor
 
 
 @triton.jit
-def _row(cost: Matrix, gate: Any, row: tl.tensor, j: tl.tensor) -> tl.tensor:
+def _row(cost: Matrix, gate: tl.tensor, row: tl.tensor, j: tl.tensor) -> tl.tensor:
     at = cost.ptr + tl.cast(row, tl.int64) * cost.by_row + j * cost.by_column
     given = tl.where(j < cost.columns, cost.sign * tl.load(at, mask=j < cost.columns, other=0), INF)
     if gate is not None:
@@ -49,7 +49,7 @@ def _row(cost: Matrix, gate: Any, row: tl.tensor, j: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _start(
-    cost: Matrix, gate: Any, SIZE: tl.constexpr
+    cost: Matrix, gate: tl.tensor, SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Each row's floor is its least cost. Taking it off keeps a huge row from rounding others away.
 
@@ -82,7 +82,7 @@ def _start(
 
 @triton.jit
 def _reduced(
-    cost: Matrix, gate: Any, floors: tl.tensor, prices: tl.tensor, row: tl.tensor, j: tl.tensor
+    cost: Matrix, gate: tl.tensor, floors: tl.tensor, prices: tl.tensor, row: tl.tensor, j: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A row's costs less its floor and the prices; and that floor."""
     given = _row(cost, gate, row, j).to(tl.float64)
@@ -92,7 +92,7 @@ def _reduced(
 
 @triton.jit
 def _add_row(
-    cost: Matrix, gate: Any, floors: tl.tensor, prices: tl.tensor, row_of: tl.tensor,
+    cost: Matrix, gate: tl.tensor, floors: tl.tensor, prices: tl.tensor, row_of: tl.tensor,
     start: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Dijkstra's search from a free row to the nearest free column. Each turn settles a column.
@@ -137,7 +137,7 @@ def _add_row(
 
 
 @triton.jit
-def _is_within(reach: tl.tensor, gate: Any, leaving: tl.tensor) -> tl.tensor:
+def _is_within(reach: tl.tensor, gate: tl.tensor, leaving: tl.tensor) -> tl.tensor:
     return reach < (INF if gate is None else gate + leaving)
 
 
