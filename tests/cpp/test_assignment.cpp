@@ -117,7 +117,7 @@ bool blocks_pass(bk::Dtype dtype, bool shortlists) {
   if (pick(0, 1)) std::swap(rows, columns);
   const int64_t size = rows * columns, range = pick(0, 1) ? 4 : 1000;
   const bool gated = pick(0, 1);
-  const double gate = gated ? pick(0, range) : 0;
+  const double gate = gated ? pick(0, pick(0, 1) ? range : range / 8) : 0;  // some leave few pairs
   std::vector<T> costs(kCount * size, NAN);
   std::vector<int64_t> heights(kCount), widths(kCount);
   std::vector<double> least(kCount);

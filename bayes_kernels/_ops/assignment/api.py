@@ -41,6 +41,8 @@ def linear_assignment(
     check_dense({"cost": cost}, {})
     check_dtype("cost", cost, (*FLOATS, *INTEGERS, torch.bool))
     exact = torch.float32 if cost.is_floating_point() else torch.float64
-    cost = cost.detach().to(torch.promote_types(cost.dtype, exact))
+    cost = cost.detach()
+    if cost.dtype not in (exact, torch.float64):
+        cost = cost.to(exact)
     p = Problem(cost, *split(sizes, cost), bool(maximize), bool(check), as_max_cost(max_cost))
     return ASSIGNMENT(p, backend)[0]

@@ -16,7 +16,7 @@ def why_missing() -> str | None:
     return build.why_missing(LIBRARY)
 
 
-def solve(p: Problem, out: Tensor) -> None:
+def solve(p: Problem, out: Tensor) -> bool:
     tensors = view(p.cost), view(p.sizes), view(p.column_sizes)
     options = p.maximize, p.gate, p.unsolved
-    native.call(build.load(LIBRARY), "solve", *p.cost.shape, *tensors, *options, view(out))
+    return native.call(build.load(LIBRARY), "solve", *p.cost.shape, *tensors, *options, view(out))

@@ -6,7 +6,8 @@ defines, besides what `backends` asks for, `solve(p, out)`:
 - `p.cost` is (M, r, c), with each at least 1, in fp32 or fp64, with any strides;
 - `p.sizes` and `p.column_sizes` are None, or (M,) int64 and contiguous. A GPU must clamp them;
 - `out` is (M, r) int64, contiguous and uninitialised. It receives each row's column or -1, or all
-  `p.unsolved` for an item that is infeasible or holds NaN or the wrong infinity.
+  `p.unsolved` for an item that is infeasible or holds NaN or the wrong infinity;
+- it may return True if it knows that there is no such item, which saves `check` a look at `out`.
 
 The matching must be as good as float64 arithmetic finds, at any size of `p.gate`. Every pair must
 cost less than that. Ties may be broken in any fixed way.
@@ -59,8 +60,8 @@ class Assignment(Op[Problem]):
         if not p.cost.numel():
             out.fill_(-1)
             return
-        kernels.solve(p.flat(), out.view(-1, rows))
-        if p.check:
+        known_solved = kernels.solve(p.flat(), out if out.dim() == 2 else out.view(-1, rows))
+        if p.check and not known_solved:
             checks.check_solved(p, out)
 
     def batched(self, kernel: Any, info: Any, dims: Any, *arguments: Any) -> Any:

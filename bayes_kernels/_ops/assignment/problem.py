@@ -27,6 +27,8 @@ class Problem(NamedTuple):
 
     def flat(self) -> "Problem":
         """With one batch axis, and contiguous sizes."""
+        if self.sizes is None and self.cost.dim() == 3:
+            return self
         cost = self.cost.reshape(-1, *self.cost.shape[-2:])
         sizes, column_sizes = (x if x is None else x.contiguous().view(-1) for x in self[1:3])
         return Problem(cost, sizes, column_sizes, *self[3:])

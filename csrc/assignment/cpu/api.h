@@ -19,8 +19,9 @@ struct AssignmentProblem {
 };
 
 struct Kernels {
-  // Fills in (count, rows) contiguous columns, with -1 for a row that is left out.
-  void (*solve)(const AssignmentProblem& problem, int64_t* out, int threads);
+  // Fills in (count, rows) contiguous columns, with -1 for a row that is left out. False if an
+  // item has no solution.
+  bool (*solve)(const AssignmentProblem& problem, int64_t* out, int threads);
   int64_t (*multiply_add)(int64_t rounds, int threads);  // for the benchmark: see peak.h
 };
 

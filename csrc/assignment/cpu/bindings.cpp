@@ -3,7 +3,7 @@
 
 namespace bk {
 
-static void solve(int64_t count, int64_t rows, int64_t columns, py::handle cost, py::handle sizes,
+static bool solve(int64_t count, int64_t rows, int64_t columns, py::handle cost, py::handle sizes,
                   py::handle column_sizes, bool maximize, py::handle gate, int64_t unsolved,
                   py::handle out, const std::string& isa, int threads) {
   AssignmentProblem problem{count, rows, columns, to_view(cost), to_view(sizes).as<int64_t>(),
@@ -11,7 +11,9 @@ static void solve(int64_t count, int64_t rows, int64_t columns, py::handle cost,
   if (!gate.is_none()) problem.gate = gate.cast<double>();
   int64_t* const matches = to_view(out).as<int64_t>();
   const Kernels& kernels = kernels_for(isa);
-  run([&] { kernels.solve(problem, matches, threads); });
+  bool solved = false;
+  run([&] { solved = kernels.solve(problem, matches, threads); });
+  return solved;
 }
 
 }  // namespace bk

@@ -24,12 +24,22 @@ struct Costs {
   }
 
   T* row(int64_t i) const { return values + i * stride; }
-  double reduced(int64_t i, int64_t j) const { return row(i)[j] - price[j]; }
+  T at(int64_t i, int64_t j) const { return row(i)[j]; }
 
   int64_t rows, columns, width, stride;  // from `columns` to `width`, a row holds +inf
   Buffer<T> values;
   Buffer<double> price;
 };
+
+constexpr double kHuge = 0x1p960;  // sums of larger costs might overflow
+
+// The least T that is not below the gate, so a cost is under both or under neither.
+template <class T>
+T rounded_up(double gate) {
+  constexpr double kLargest = std::numeric_limits<T>::max();
+  const T near = static_cast<T>(std::clamp(gate, -kLargest, kLargest));
+  return near < gate ? std::nextafter(near, T{kInf}) : near;
+}
 
 // The column that a search settles next. Among those at the least distance, it is the last free
 // one, or else the last: tied costs then stay quadratic. At an infinite distance there is none.

@@ -20,6 +20,15 @@ class Frontier {
     std::fill_n(+free_, blocks_, ~0u);
   }
   void take(uint32_t j) { free_[j / kBlock] &= ~(1u << j % kBlock); }
+  bool is_free(uint32_t j) const { return free_[j / kBlock] >> j % kBlock & 1; }
+
+  // For a search that starts with `offer`, and not with a scan.
+  BK_INLINE void clear() {
+    for (int64_t b = 0; b < blocks_; ++b) {
+      least_[b] = kDoubleInf;
+      std::fill_n(distance_ + b * kBlock, kBlock, kDoubleInf);
+    }
+  }
 
   // Shortens all the distances by paths through a row. The first scan replaces them.
   template <bool First, class T>
@@ -49,6 +58,13 @@ class Frontier {
     return spread_min(least);
   }
 
+  BK_INLINE Nearest nearest(DVec least) const {
+    return {least[0], least[0] < kDoubleInf ? column_at(least) : -1};
+  }
+
+ private:
+  static constexpr int kBlock = 32;  // a bit for each in a word
+
   // The column to settle, of those at this finite distance.
   BK_INLINE int32_t column_at(DVec distance) const {
     int32_t best = -1;
@@ -62,9 +78,6 @@ class Frontier {
       }
     return best;
   }
-
- private:
-  static constexpr int kBlock = 32;  // a bit for each in a word
 
   static BK_INLINE int highest(uint32_t bits) { return 31 - __builtin_clz(bits); }
 

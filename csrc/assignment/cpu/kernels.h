@@ -4,43 +4,76 @@
 #include "assignment/cpu/batches.h"
 #include "assignment/cpu/load.h"
 #include "assignment/cpu/peak.h"
+#include "assignment/cpu/sparse_solver.h"
 
 namespace bk::BK_ISA {
 
+// One thread's solvers.
 template <class T>
-BK_INLINE bool solve_block(const AssignmentProblem& p, int64_t item, Block block,
-                           Solver<T>& solver) {
-  solver.resize(block.rows, block.columns);
-  load_costs(p, item, block, solver);
-  if (p.gate) forbid_from(*p.gate, block, solver);
-  const double factor = shrink_if_huge(block, solver);
-  return p.gate ? solver.solve_partial(factor * *p.gate) : solver.solve();
-}
+class BlockSolver {
+ public:
+  BlockSolver(const AssignmentProblem& p, int64_t most_rows, int64_t most_columns)
+      : p_(p), dense_(most_rows, most_columns) {
+    if (p.gate) sparse_.reset(new SparseSolver<T>(most_rows, most_columns));
+  }
+
+  // Fills in a column for each of the item's rows. False if it has no solution.
+  BK_INLINE bool solve(int64_t item, int64_t* found) {
+    const Block<T> block(p_, item);
+    if (block.rows && sparse_ && sparse_->solve(block, *p_.gate)) {
+      write(block, *sparse_, found);
+    } else if (!block.rows || solve_dense(block)) {
+      write(block, dense_, found);
+    } else {
+      std::fill_n(found, p_.rows, p_.unsolved);
+      return false;
+    }
+    return true;
+  }
+
+ private:
+  BK_INLINE bool solve_dense(const Block<T>& block) {
+    dense_.resize(block.rows, block.columns);
+    load_costs(block, dense_);
+    if (p_.gate) forbid_from(rounded_up<T>(*p_.gate), block.rows, dense_);
+    const double factor = shrink_if_huge(block.rows, dense_);
+    return p_.gate ? dense_.solve_partial(factor * *p_.gate) : dense_.solve();
+  }
+
+  template <class Solved>
+  BK_INLINE void write(const Block<T>& block, const Solved& solver, int64_t* found) const {
+    std::fill(found + (block.turned ? 0 : block.rows), found + p_.rows, -1);
+    for (int64_t i = 0; i < block.rows; ++i) {
+      const int64_t j = solver.column_of(i);
+      if (!block.turned) found[i] = j;
+      else if (j >= 0) found[j] = i;
+    }
+  }
+
+  const AssignmentProblem& p_;
+  Solver<T> dense_;
+  std::unique_ptr<SparseSolver<T>> sparse_;
+};
 
 template <class T>
-void solve_all(const AssignmentProblem& p, int64_t* out, int threads) {
-  const auto solve_one = [&](int64_t item, Solver<T>& solver) {
-    const Block block = block_of(p, item);
-    const bool solved = !block.rows || solve_block(p, item, block, solver);
-    int64_t* const found = out + item * p.rows;
-    const int64_t direct = solved && !block.turned ? block.rows : 0;
-    for (int64_t i = 0; i < direct; ++i) found[i] = solver.column_of(i);
-    std::fill(found + direct, found + p.rows, solved ? -1 : p.unsolved);
-    for (int64_t i = 0; solved && block.turned && i < block.rows; ++i)
-      if (solver.column_of(i) >= 0) found[solver.column_of(i)] = i;
-  };
+bool solve_all(const AssignmentProblem& p, int64_t* out, int threads) {
   int64_t rows = 1, columns = 1;
   for (int64_t item = 0; item < (p.sizes ? p.count : 1); ++item) {
-    const Block block = block_of(p, item);
+    const Block<T> block(p, item);
     rows = std::max(rows, block.rows);
     columns = std::max(columns, block.columns);
   }
-  for_each_item<Solver<T>>(p.count, rows * columns, threads, solve_one, rows, columns);
+  std::atomic<bool> solved = true;
+  const auto solve_one = [&](int64_t item, BlockSolver<T>& solver) {
+    if (!solver.solve(item, out + item * p.rows)) solved = false;
+  };
+  for_each_item<BlockSolver<T>>(p.count, rows * columns, threads, solve_one, p, rows, columns);
+  return solved;
 }
 
-inline void solve(const AssignmentProblem& p, int64_t* out, int threads) {
-  if (p.cost.dtype == Dtype::f64) solve_all<double>(p, out, threads);
-  else solve_all<float>(p, out, threads);
+inline bool solve(const AssignmentProblem& p, int64_t* out, int threads) {
+  if (p.cost.dtype == Dtype::f64) return solve_all<double>(p, out, threads);
+  return solve_all<float>(p, out, threads);
 }
 
 const Kernels kernels = {solve, multiply_add};

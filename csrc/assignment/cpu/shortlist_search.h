@@ -61,7 +61,7 @@ class ShortlistSearch {
       scan_waiting(least[0]);
       least = frontier_.least_distance();
     }
-    return {least[0], least[0] < kDoubleInf ? frontier_.column_at(least) : -1};
+    return frontier_.nearest(least);
   }
 
   // Scans the rows that may reach a column at this distance, or sooner.

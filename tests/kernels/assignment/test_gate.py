@@ -24,6 +24,24 @@ def test_reaches_scipys_cost(target, kind, dtype, shapes=((6, 21, 21), (4, 9, 40
             assert_blocks_are_solved(target, cost, *sizes, maximize=index % 2 == 1, max_cost=gate)
 
 
+@DTYPES
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("shape", [(3, 31, 33), (3, 64, 97), (3, 150, 70)], ids=str)
+def test_a_gate_that_leaves_few_pairs(target, shape, sign, dtype):
+    """The CPU then solves lists of pairs, which it reads in the order of memory."""
+    cost = torch.randint(-4, max(shape) * 4, shape).to(dtype)  # two or three pairs a row, with ties
+    cost[1] += 4.5  # of one size, and so not levelled
+    options = {"max_cost": 6 * sign, "maximize": sign < 0}
+    found = solve(target, sign * cost, **options)
+    for item, columns in zip(cost, found, strict=True):
+        assert_best(item, columns, 6)
+    given = (sign * cost).to(target.device)
+    for strided in (given.mT.contiguous().mT, given.repeat_interleave(2, -1)[..., ::2]):
+        assert torch.equal(solve(target, strided, **options), found)
+    given[0, -1, -1], given[1, 0, 9], found[:2] = math.nan, -sign * math.inf, -1
+    assert torch.equal(solve(target, given, **options, check=False), found)
+
+
 @pytest.mark.parametrize("shape", [(1, 9), (9, 1), (30, 30), (40, 55), (55, 40), (330, 340)])
 def test_equals_laps_matching(target, shape):
     lap = pytest.importorskip("lap")
@@ -47,8 +65,9 @@ def test_a_huge_gate_rounds_nothing_away(target, max_cost, dtype, count=20):
 
 
 @pytest.mark.parametrize("fill", [1e30, -1e18])
-def test_a_padded_row_under_the_gate_does_not_round_the_others_away(target, fill):
-    cost = torch.rand(4, 8, 8).index_fill(1, torch.tensor(3), fill)
+def test_a_padded_row_under_the_gate_does_not_round_the_others_away(target, fill, count=20):
+    cost = torch.rand(count, 8, 8).index_fill(1, torch.tensor(2), fill)
+    cost[::2] = cost[::2].where((torch.arange(8)[:, None] - torch.arange(8)) % 8 < 3, math.inf)
     assert torch.equal(solve(target, cost, max_cost=1e35), solve(target, cost))
 
 
