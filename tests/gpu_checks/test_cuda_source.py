@@ -94,7 +94,7 @@ def test_nvcc_compiles_without_warnings_or_spills(project):
     require("nvcc")
     status, output = project.make("cuda_kernels")
     assert status == 0, output
-    assert output.count("for 'sm_80'") == output.count("for 'sm_90'") == 6
+    assert output.count("for 'sm_80'") == output.count("for 'sm_90'") == 10
 
 
 def test_nvcc_refuses_a_planted_call_of_host_code(project):

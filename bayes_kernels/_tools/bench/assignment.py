@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bayes_kernels import linear_assignment
+from bayes_kernels._tools.bench import matching
 from bayes_kernels._tools.bench.case import Case, Settings, Workload, backend_of, parity_error
 from bayes_kernels._tools.bench.sinkhorn import SHAPES, TINY
 
@@ -25,6 +26,8 @@ def scipy_loop(costs: np.ndarray) -> list[np.ndarray]:
 def cases(settings: Settings, peers: Mapping[str, Solver] | None = None) -> Iterator[Case]:
     for count, n in settings.shapes(*SHAPES, TINY):
         yield case(settings, count, n, peers)
+    if peers is None and settings.batch is None and settings.n is None:  # their sizes are fixed
+        yield from matching.cases(settings.device)
 
 
 def case(s: Settings, count: int, n: int, peers: Mapping[str, Solver] | None = None) -> Case:

@@ -14,7 +14,8 @@ __device__ int32_t clamped(int64_t size, int32_t most) {
   return size < 0 ? 0 : size < most ? size : most;
 }
 
-template <bool kShared, class T>
+// kPlain is for adjacent columns and no gate, which then cost the search nothing.
+template <bool kShared, bool kPlain, class T>
 __global__ void __launch_bounds__(kMostThreads, 1) assignment_kernel(Assignment p) {
   for (int64_t item = blockIdx.x; item < p.batch.items; item += gridDim.x) {
     int32_t rows = p.rows, columns = p.columns;
@@ -26,9 +27,12 @@ __global__ void __launch_bounds__(kMostThreads, 1) assignment_kernel(Assignment 
     }
     const bool turned = rows > columns;  // the solver's rows are the shorter side
     const int64_t by_row = p.cost.stride[1], by_column = p.cost.stride[2];
-    const Costs<T> cost{static_cast<const T*>(p.cost.data) + item * p.cost.stride[0],
-                        turned ? by_column : by_row, p.maximize, turned ? by_row : by_column,
-                        p.gate};
+    Costs<T> cost{static_cast<const T*>(p.cost.data) + item * p.cost.stride[0],
+                  turned ? by_column : by_row, p.maximize};
+    if constexpr (!kPlain) {
+      cost.column_stride = turned ? by_row : by_column;
+      cost.gate = p.gate;
+    }
     Solver<T> solver =
         make_solver<kShared>(p.batch, cost, turned ? columns : rows, turned ? rows : columns);
     const bool solved = solver.solve();
@@ -43,7 +47,9 @@ __global__ void __launch_bounds__(kMostThreads, 1) assignment_kernel(Assignment 
 
 template <class T>
 const char* solve_as(const Assignment& p) {
-  return launch(assignment_kernel<true, T>, assignment_kernel<false, T>, p);
+  if (!p.sizes && std::isnan(p.gate) && p.cost.stride[p.rows > p.columns ? 1 : 2] == 1)
+    return launch(assignment_kernel<true, true, T>, assignment_kernel<false, true, T>, p);
+  return launch(assignment_kernel<true, false, T>, assignment_kernel<false, false, T>, p);
 }
 
 }  // namespace
