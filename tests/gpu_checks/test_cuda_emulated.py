@@ -72,11 +72,10 @@ def test_strides():
         assert torch.equal(parity.solve(EMULATED, cost), parity.solve(EMULATED, cost.contiguous()))
 
 
-@pytest.mark.parametrize("max_cost", [None, 0.5, 2.5, math.inf])
 @pytest.mark.parametrize("shape", [(8, 12, 12), (5, 37, 9), (4, 3, 1600)], ids=str)
-def test_blocks_and_gates_break_ties_as_the_fallback_does(shape, max_cost):
+def test_blocks_break_ties_as_the_fallback_does(shape):
     cost = torch.randint(6, shape).float().where(torch.rand(shape) < 0.7, math.inf)
-    options = {"sizes": random_sizes(*shape), "max_cost": max_cost, "check": False}
+    options = {"sizes": random_sizes(*shape), "check": False}
     assert torch.equal(*(parity.solve(x, cost, **options) for x in (EMULATED, Target("cpu"))))
 
 
@@ -89,6 +88,7 @@ def test_blocks(monkeypatch):
 
 def test_gates():
     gate.test_reaches_scipys_cost(EMULATED, "rank_one", torch.float64, [(4, 9, 9), (4, 35, 6)])
+    gate.test_reaches_scipys_cost(EMULATED, "tied", torch.float32, [(4, 9, 9), (3, 3, 1600)])
     gate.test_a_huge_gate_rounds_nothing_away(EMULATED, 1e30, torch.float32, 6)
     gate.test_a_padded_row_under_the_gate_does_not_round_the_others_away(EMULATED, 1e30, 4)
     gate.test_a_pair_at_the_gate_is_left_out(EMULATED, 0.7, -1, torch.float32)

@@ -19,8 +19,17 @@ class Frontier {
     std::fill(least_ + blocks_, least_ + round_up(blocks_, kBlock), kDoubleInf);
     std::fill_n(+free_, blocks_, ~0u);
   }
+  void free_unmatched(const int32_t* row_of, int64_t width) {
+    free_all(width);
+    for (int64_t b = 0; b < blocks_; ++b) {
+      uint32_t bits = 0;
+      for (int k = 0, end = std::min<int64_t>(kBlock, width - b * kBlock); k < end; ++k)
+        bits |= uint32_t{row_of[b * kBlock + k] < 0} << k;
+      free_[b] = bits;
+    }
+  }
+
   void take(uint32_t j) { free_[j / kBlock] &= ~(1u << j % kBlock); }
-  bool is_free(uint32_t j) const { return free_[j / kBlock] >> j % kBlock & 1; }
 
   // For a search that starts with `offer`, and not with a scan.
   BK_INLINE void clear() {

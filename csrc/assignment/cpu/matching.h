@@ -12,8 +12,9 @@ template <class T, class Matrix>
 class Matching {
  public:
   explicit Matching(Matrix& costs)
-      : costs_(costs), matched_(costs.columns), levels_(costs.rows), row_of_(costs.columns),
-        column_of_(costs.rows), steps_(costs.rows) {}
+      : costs_(costs), matched_(costs.columns + 1), levels_(costs.rows),
+        row_of_(costs.columns + 1), column_of_(costs.rows), losers_(costs.rows),
+        steps_(costs.rows) {}
 
   int32_t column_of(int64_t i) const { return column_of_[i]; }
 
@@ -43,6 +44,32 @@ class Matching {
     return true;
   }
 
+  // A partial matching, from prices of 0. Each column first goes to a row whose cheapest it is,
+  // with no branch, and only the rows that lost are searched for. `cheapest(i)` is a column and its
+  // cost: the one past the last if the row has none.
+  template <class Search, class Cheapest>
+  bool add_rows_greedily(Search& search, double gate, const Cheapest& cheapest) {
+    const int32_t rows = costs_.rows, none = costs_.columns;
+    std::fill_n(+row_of_, none, -1);
+    for (int32_t i = 0; i < rows; ++i) {
+      const auto [j, cost] = cheapest(i);
+      row_of_[j] = i;
+      column_of_[i] = j;
+      matched_[j] = cost;
+    }
+    search.free_unmatched(row_of_);
+    int32_t count = 0;
+    for (int32_t i = 0; i < rows; ++i) {
+      const int32_t j = column_of_[i];
+      losers_[count] = i;
+      count += (j != none) & (row_of_[j] != i);
+      column_of_[i] = j == none ? -1 : j;
+    }
+    for (int32_t k = 0; k < count; ++k)
+      if (!add_row<true>(losers_[k], search, gate) || (k % 16 == 15 && interrupted())) return false;
+    return true;
+  }
+
  private:
   // One turn of Dijkstra's search: it scanned `row`, and then settled `column`.
   struct Step {
@@ -52,7 +79,7 @@ class Matching {
   };
 
   // Searches from a free row to the nearest free column. Each turn settles a matched column, or
-  // ends the search, so there are at most `start + 1`.
+  // ends the search, so there are no more than rows.
   //
   // In a partial matching, it may be shorter to end at a row, and pay the gate to leave it out.
   // The gate is only compared, and never enters a price, so a huge one rounds nothing away.
@@ -115,7 +142,7 @@ class Matching {
 
   Matrix& costs_;
   Buffer<T> matched_, levels_;  // each column's cost in its own row, and what each row has lost
-  Buffer<int32_t> row_of_, column_of_;
+  Buffer<int32_t> row_of_, column_of_, losers_;
   Buffer<Step> steps_;
 };
 

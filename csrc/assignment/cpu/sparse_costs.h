@@ -35,14 +35,13 @@ class SparseCosts {
   }
 
   T at(int64_t i, int64_t j) const {
-    if (column[cheapest[i]] == j) return cost[cheapest[i]];
     T found = kInf;
     for (int64_t k = start[i]; k < start[i + 1]; ++k) found = column[k] == j ? cost[k] : found;
     return found;
   }
 
   int64_t rows, columns;
-  Buffer<int64_t> start, cheapest;  // of each row's pairs. Without any, the cheapest costs +inf
+  Buffer<int64_t> start, cheapest;  // of each row's pairs. If none, its cheapest is past them all
   Buffer<int32_t> column;
   Buffer<T> cost;
   Buffer<double> price;
@@ -103,7 +102,7 @@ class SparseCosts {
     for (int64_t k = 0; k < count; ++k) ++start[found_[k].row + 2];
     std::partial_sum(+start, start + rows + 2, +start);
     std::fill_n(+cheapest, rows, count);
-    column[count] = 0;
+    column[count] = columns;
     cost[count] = kInf;
     T low = kInf, high = 0;
     bool modest = true;

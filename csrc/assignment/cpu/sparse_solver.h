@@ -19,7 +19,9 @@ class SparseSolver {
     matching_.clear_levels();
     for (int64_t i = 0; !alike && i < block.rows; ++i)
       matching_.level(i, costs_.cost + costs_.start[i], costs_.start[i + 1] - costs_.start[i]);
-    return matching_.template add_rows<true>(search_, gate);
+    return matching_.add_rows_greedily(search_, gate, [&](int32_t i) {
+      return std::pair(costs_.column[costs_.cheapest[i]], costs_.cost[costs_.cheapest[i]]);
+    });
   }
 
   int32_t column_of(int64_t i) const { return matching_.column_of(i); }

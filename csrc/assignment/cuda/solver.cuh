@@ -69,7 +69,7 @@ class Solver {
     int32_t row;
   };
 
-  // Whether the row's costs can all lose the first exactly: see `level` in assignment/solver.h.
+  // Whether the row's costs can all lose the first exactly: see `level` in ../cpu/matching.h.
   __device__ bool is_level(int32_t i) const {
     const double first = given_(i, 0);
 #pragma unroll 1
@@ -103,7 +103,7 @@ class Solver {
 
   // Dijkstra's search from a free row to the nearest free column. Each turn settles a matched
   // column or ends the search, so there are at most `start + 1`. With a gate, the path may end at
-  // a row that is then left out: see `add_row` in ../cpu/solver.h.
+  // a row that is then left out: see `add_row` in ../cpu/matching.h.
   __device__ bool add_row(int32_t start) {
     for (int32_t j = threadIdx.x; j < columns_; j += blockDim.x) {
       distance_[j] = INFINITY;

@@ -58,7 +58,8 @@ def test_a_huge_gate_rounds_nothing_away(target, max_cost, dtype, count=20):
     cost = torch.randn(count, 7, 7, dtype=dtype).where(torch.rand(count, 7, 7) < 0.6, math.inf)
     cost[:, :5, 2:] = math.inf
     cost[::2] = cost[::2].mT.clone()
-    cost[::3, 6, 6], cost[::3, 5, 5], cost[::3, 5, 6] = 0, 0, 1e18
+    cost[::3, 5:], cost[::3, :, 5:] = math.inf, math.inf
+    cost[::3, 5, 5], cost[::3, 6, 6], cost[::3, 5, 6] = 0, 0, 1e18
     cost = cost[:, torch.randperm(7)]
     for item, columns in zip(cost, solve(target, cost, max_cost=max_cost), strict=True):
         assert_best(item, columns, max_cost, exact_pairs)

@@ -55,10 +55,12 @@ def test_refusals_of_options(options, message):
 
 @pytest.mark.parametrize("shape", [(1000, 4, 4), (5, 60, 60)], ids=str)
 def test_every_thread_count_breaks_ties_alike(shape):
+    sizes = random_sizes(*shape)
     cost, results = torch.randint(3, shape).float(), []
     for threads in (1, 2, 5):
         with thread_count(threads):
-            results.append(linear_assignment(cost, backend="cpu"))
+            gated = linear_assignment(cost, sizes=sizes, max_cost=0.5, backend="cpu")
+            results.append(torch.stack([linear_assignment(cost, backend="cpu"), gated]))
         assert torch.equal(results[0], results[-1])
 
 

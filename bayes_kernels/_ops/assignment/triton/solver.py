@@ -82,7 +82,12 @@ def _start(
 
 @triton.jit
 def _reduced(
-    cost: Matrix, gate: tl.tensor, floors: tl.tensor, prices: tl.tensor, row: tl.tensor, j: tl.tensor
+    cost: Matrix,
+    gate: tl.tensor,
+    floors: tl.tensor,
+    prices: tl.tensor,
+    row: tl.tensor,
+    j: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A row's costs less its floor and the prices; and that floor."""
     given = _row(cost, gate, row, j).to(tl.float64)
