@@ -62,7 +62,8 @@ def train(steps: int) -> Detector:
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     for _ in range(steps):
         pixels, spots, counts = pictures(128)
-        loss = set_loss(*model(pixels), spots, counts)
+        places, logits = model(pixels)
+        loss = set_loss(places, logits, spots, counts)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

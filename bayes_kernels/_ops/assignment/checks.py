@@ -35,7 +35,8 @@ def checked(p: Problem) -> Problem:
         )
     if p.sizes is None and p.column_sizes is None:
         return p
-    return Problem(p.cost, *sizes.checked(p.sizes, p.column_sizes, math.prod(shape[:-2])), *p[3:])
+    rows, columns = sizes.checked(p.sizes, p.column_sizes, math.prod(shape[:-2]))
+    return p._replace(sizes=rows, column_sizes=columns)
 
 
 def check_solved(p: Problem, out: Tensor) -> None:
