@@ -19,10 +19,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bayes_kernels._ops.assignment import BACKENDS, checks
+from bayes_kernels._ops.assignment import BACKENDS, checks, cpu
 from bayes_kernels._ops.assignment.problem import Problem
 from bayes_kernels._ops.assignment.triton import LARGE, MOST_COLUMNS
 from bayes_kernels._runtime import sizes
+from bayes_kernels._runtime.library import is_watched
 from bayes_kernels._runtime.op import Layout, Op, Tensors
 
 
@@ -51,6 +52,15 @@ class Assignment(Op[Problem]):
             return (self.run(on_cpu, None)[0].to(p.cost.device),)
         return self.launch(p, "reference")
 
+    def launch(self, p: Problem, backend: str) -> Tensors:
+        """Skips the dispatcher where it can: that takes as long as a tracker's matchings."""
+        if backend != "cpu" or is_watched() or not all(map(_is_plain, p[:3])):
+            return super().launch(p, backend)
+        p = checks.checked(p)
+        out = p.cost.new_empty(p.cost.shape[:-1], dtype=torch.int64)
+        self.forward(cpu, p, (out,), out)
+        return (out,)
+
     def results(self, p: Problem) -> Sequence[Layout]:
         return [Layout(p.cost.shape[:-1], torch.int64)]
 
@@ -71,6 +81,10 @@ class Assignment(Op[Problem]):
             return x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
 
         return kernel(*map(in_front, arguments, dims)), (0, None)
+
+
+def _is_plain(x: Tensor | None) -> bool:
+    return x is None or (type(x) is Tensor and not x.is_neg())
 
 
 ASSIGNMENT = Assignment("reference", *BACKENDS)

@@ -59,11 +59,12 @@ def _match(cost: Tensor, rows: Tensor, gate: float | None) -> tuple[Tensor, Tens
 
 
 def _levels(cost: Tensor) -> Tensor:
-    """The first cost of each row that is within a factor of two of it, and can lose it exactly.
+    """The first allowed cost of each row that is within a factor of two of it, or else 0.
 
-    A row of huge, nearly equal costs, as padding makes, would round the other rows' away.
+    A row of huge, nearly equal costs, as padding makes, would round the other rows' away. Such
+    costs lose the first exactly.
     """
-    first = cost[..., :1]
+    first = cost.gather(2, (cost < math.inf).byte().argmax(2, keepdim=True))
     gap = (cost - first).abs()
     close = (gap < torch.minimum(first.abs(), cost.abs())) | (cost == math.inf)
     return first[..., 0].where(close.all(-1) & first[..., 0].isfinite(), 0)

@@ -22,12 +22,13 @@ class Matching {
   void clear_levels() { std::fill_n(+levels_, costs_.rows, 0); }
 
   // A row of huge, nearly equal costs, as padding makes, would round the other rows' away. Costs
-  // within a factor of two of the first can lose it exactly, and the best matching is the same.
+  // within a factor of two of the first allowed one lose it exactly, and the matching is the same.
   BK_INLINE void level(int64_t i, T* costs, int64_t count) {
+    while (count && *costs == kDoubleInf) ++costs, --count;
     for (int64_t j = 0; j < count; ++j) {
       const double first = costs[0], cost = costs[j], gap = std::abs(cost - first);
       const bool close = gap < std::abs(first) && gap < std::abs(cost);
-      if (!close && (j == 0 || cost != kDoubleInf)) return;
+      if (!close && cost != kDoubleInf) return;
     }
     const T first = levels_[i] = count ? costs[0] : 0;
     for (int64_t j = 0; j < count; ++j) costs[j] -= first;

@@ -10,7 +10,7 @@
 
 namespace bk::cuda {
 
-// Two doubles, three indices and two flags for each column; a multiple of 8, to align doubles.
+// Two doubles, four indices and a flag for each column; a multiple of 8, to align doubles.
 __host__ __device__ constexpr int64_t solver_bytes(int64_t columns) { return 32 * columns; }
 
 template <class T>
@@ -40,14 +40,14 @@ class Solver {
         price_(reinterpret_cast<double*>(memory)), distance_(price_ + columns),
         came_from_(reinterpret_cast<int32_t*>(distance_ + columns)), row_of_(came_from_ + columns),
         column_of_(row_of_ + columns),
-        settled_(reinterpret_cast<bool*>(column_of_ + columns)),
-        levelled_(settled_ + columns) {}
+        level_at_(reinterpret_cast<uint16_t*>(column_of_ + columns)),
+        settled_(reinterpret_cast<bool*>(level_at_ + columns)) {}
 
   // False if the costs hold NaN or -inf, or if without a gate no matching avoids +inf. Every thread
   // must call it, and none reads a cost once any has returned.
   __device__ bool solve() {
     __syncthreads();  // a row's costs may have been written by other threads
-    for (int32_t i = threadIdx.x; i < rows_; i += blockDim.x) levelled_[i] = is_level(i);
+    for (int32_t i = threadIdx.x; i < rows_; i += blockDim.x) level_at_[i] = find_level(i);
     __syncthreads();
     if (__syncthreads_or(!set_prices())) return false;
     for (int32_t i = 0; i < rows_; ++i)
@@ -62,6 +62,7 @@ class Solver {
  private:
   // In a rank, above the column. A free column wins a tie, so that tied costs stay quadratic.
   static constexpr uint32_t kFree = 1u << 31;
+  static constexpr uint16_t kNoLevel = 0xffff;
 
   // The shortest path so far that leaves a row out.
   struct Leaving {
@@ -69,19 +70,23 @@ class Solver {
     int32_t row;
   };
 
-  // Whether the row's costs can all lose the first exactly: see `level` in ../cpu/matching.h.
-  __device__ bool is_level(int32_t i) const {
-    const double first = given_(i, 0);
+  // The column of the cost that the whole row can lose exactly: see `level` in ../cpu/matching.h.
+  __device__ uint16_t find_level(int32_t i) const {
+    int32_t at = 0;
+    while (at < kNoLevel && at + 1 < columns_ && given_(i, at) == INFINITY) ++at;
+    const double first = given_(i, at);
 #pragma unroll 1
-    for (int32_t j = 0; j < columns_; ++j) {
+    for (int32_t j = at; j < columns_; ++j) {
       const double cost = given_(i, j), gap = fabs(cost - first);
       const bool close = gap < fabs(first) && gap < fabs(cost);
-      if (!close && (j == 0 || cost != INFINITY)) return false;
+      if (!close && (j == at || cost != INFINITY)) return kNoLevel;
     }
-    return true;
+    return at;
   }
 
-  __device__ double level_of(int32_t i) const { return levelled_[i] ? given_(i, 0) : 0; }
+  __device__ double level_of(int32_t i) const {
+    return level_at_[i] == kNoLevel ? 0 : given_(i, level_at_[i]);
+  }
   __device__ double cost_at(int32_t i, int32_t j) const { return given_(i, j) - level_of(i); }
 
   // If every column will be matched, prices start from the columns' minima. Otherwise the free
@@ -180,7 +185,8 @@ class Solver {
   Candidate* const boards_;
   double *const price_, *const distance_;
   int32_t *const came_from_, *const row_of_, *const column_of_;
-  bool *const settled_, *const levelled_;
+  uint16_t* const level_at_;
+  bool* const settled_;
 };
 
 }  // namespace bk::cuda

@@ -128,9 +128,10 @@ def test_wholly_forbidden_rows_and_columns(target, n):
 
 @pytest.mark.parametrize("fill", [1e30, -1e18, torch.finfo(torch.float32).max])
 @pytest.mark.parametrize("row", [0, 7])
-def test_a_padded_row_does_not_round_the_others_away(target, fill, row):
+@pytest.mark.parametrize("forbidden", [0, 2])
+def test_a_padded_row_does_not_round_the_others_away(target, fill, row, forbidden):
     cost = torch.rand(20, 8, 8)
-    cost[:, row] = 0
+    cost[:, row, :forbidden], cost[:, row, forbidden:] = torch.inf, 0
     expected = solve(target, cost)
-    cost[:, row] = fill
+    cost[:, row, forbidden:] = fill
     assert torch.equal(solve(target, cost), expected)
