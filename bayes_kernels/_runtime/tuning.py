@@ -42,6 +42,7 @@ DEFAULTS: dict[str, dict[int, Tiles]] = {
     "assignment": {128: Tiles(0, 1), 1024: Tiles(0, 4), 4096: Tiles(0, 16), ANY: Tiles(0, 32)},
     # By the elements of a tile: 16 for each thread, while a thread may have 128 registers.
     "sinkhorn": {512 * w: Tiles(0, w) for w in (1, 2, 4, 8)} | {ANY: Tiles(0, 16)},
+    "sinkhorn_plans": {512 * w: Tiles(0, w) for w in (1, 2, 4, 8)} | {ANY: Tiles(0, 16)},
     # By the length of a row. The width is the number of elements in a tile.
     "linear_rows": {2048: Tiles(2048), ANY: Tiles(4096, 8)},
     "linear_rows_backward": {
@@ -75,6 +76,7 @@ CHOICES: dict[str, dict[str, tuple[Any, ...]]] = {
     "relaxed_parts": {"warps": (4, 8), "stages": (1, 2, 3), "lookup": _SWEEP["lookup"]},
     "assignment": {"warps": (1, 2, 4, 8, 16)},
     "sinkhorn": {"warps": (2, 4, 8, 16)},
+    "sinkhorn_plans": {"warps": (2, 4, 8, 16)},
     "linear_rows": {"width": (1024, 2048, 4096), "warps": (2, 4, 8)},
     "linear_rows_backward": {"width": (1024, 2048, 4096), "warps": (4, 8, 16), "stages": (1, 3)},
     "token_peaks": {"width": (32, 64, 128), "warps": (2, 4, 8)},

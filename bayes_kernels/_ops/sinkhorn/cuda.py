@@ -1,4 +1,7 @@
-"""The Triton backend, with hard samples from the CUDA C++ kernel in csrc/sinkhorn/cuda/."""
+"""The Triton backend, with hard samples from CUDA C++.
+
+Whole squares take the kernel in csrc/sinkhorn/cuda/, and the others `linear_assignment`'s.
+"""
 
 import torch
 from torch import Tensor
@@ -8,23 +11,29 @@ from bayes_kernels._ops.sinkhorn.problem import Problem
 from bayes_kernels._ops.sinkhorn.triton import DEVICE, DTYPES, backward, saved_layout
 from bayes_kernels._runtime import cuda
 from bayes_kernels._runtime.native import view
+from bayes_kernels._runtime.triton import on_device_of
 
 __all__ = ["DEVICE", "DTYPES", "backward", "forward", "is_built", "saved_layout", "why_missing"]
 
 
 def why_missing() -> str | None:
-    return triton.why_missing() or cuda.why_missing("sinkhorn")
+    return triton.why_missing() or cuda.why_missing("sinkhorn") or cuda.why_missing("assignment")
 
 
 def is_built() -> bool:
-    return cuda.is_built("sinkhorn")
+    return cuda.is_built("sinkhorn") and cuda.is_built("assignment")
 
 
-def forward(p: Problem, out: Tensor, saved: Tensor) -> None:
-    if p.hard:
+def forward(p: Problem, out: Tensor, error: Tensor | None, saved: Tensor) -> None:
+    if not p.hard:
+        triton.forward(p, out, error, saved)
+    elif triton.is_whole_square(p):
         sample_hard(p.scores, p.key, p.noise_scale, out)
     else:
-        triton.forward(p, out, saved)
+        from bayes_kernels._ops.sinkhorn.triton import matchings
+
+        with on_device_of(out):
+            matchings.sample_hard(p, out, "cuda")
 
 
 def sample_hard(scores: Tensor, key: Tensor | None, noise_scale: float, out: Tensor) -> None:

@@ -23,7 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bayes_kernels._ops.assignment.triton import LARGE
+from bayes_kernels._ops.assignment.triton import LARGE, MOST_COLUMNS
 from bayes_kernels._ops.sinkhorn import BACKENDS, checks, reference
 from bayes_kernels._ops.sinkhorn.problem import Problem
 from bayes_kernels._runtime.op import NOTHING, Layout, Op, Optionals, Tensors
@@ -46,6 +46,9 @@ class Sinkhorn(Op[Problem]):
     def obstacle(self, p: Problem) -> str | None:
         learned = p.tau_tensor is not None and p.tau_tensor.requires_grad
         return "a tau that requires a gradient" if learned and torch.is_grad_enabled() else None
+
+    def suits_kernels(self, p: Problem) -> bool:
+        return not p.hard or p.scores.is_cpu or max(p.scores.shape[-2:], default=0) <= MOST_COLUMNS
 
     def preferred(self, p: Problem) -> str | None:
         return (

@@ -25,7 +25,7 @@ def sinkhorn_on_chip(
     row, col = tiles.indices(0, COLS, COLS)
     x = tiles.add_noise(tiles.read(scores, item, row, col, -tiles.INF), item, 0, key, noise_scale)
     below = tiles.below_row_peak(x)
-    c = tiles.column_peaks(below)
+    c = tiles.highest(below, 1)
     e = tiles.exponents(below, c, inverse_tau)
 
     a = tl.zeros((ITEMS, COLS, 1), tl.float32)

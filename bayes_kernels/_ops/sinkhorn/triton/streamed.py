@@ -86,7 +86,7 @@ def _draw(
         x = tiles.read(scores, item, row, col, -tiles.INF)
         x = tiles.add_noise(x, item, top, key, noise_scale)
         _store_panel(chunk, chunk.scratch.e, row, col, x)
-        peaks = tiles.higher(peaks, tiles.column_peaks(tiles.below_row_peak(x)))
+        peaks = tiles.higher(peaks, tiles.highest(tiles.below_row_peak(x), 1))
     own = chunk.scratch.peaks + chunk.number * 2 * COLS + _columns(COLS)
     tl.store(own, peaks.high)
     tl.store(own + COLS, peaks.low)

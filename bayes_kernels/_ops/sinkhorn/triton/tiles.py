@@ -25,7 +25,7 @@ A, U, B, V_BEFORE, V, VECTORS = map(tl.constexpr, range(6))
 
 
 class Strided(NamedTuple):
-    """A (samples, M, n, n) tensor."""
+    """A (samples, M, r, c) tensor."""
 
     ptr: Any
     by_sample: Any
@@ -46,20 +46,38 @@ class Item(NamedTuple):
 
     sample: Any
     matrix: Any
-    n: Any  # 0 for an item past the last
-    size: Any  # of the block that takes part
+    r: Any  # 0 for an item past the last
+    c: Any
+    rows: Any  # of the block that takes part
+    columns: Any
 
 
 @triton.jit
 def locate(
     index: tl.tensor, items: tl.tensor, count: tl.tensor, n: tl.tensor, sizes: tl.tensor
 ) -> Item:
+    return locate_rectangle(index, items, count, n, n, sizes, None)
+
+
+@triton.jit
+def locate_rectangle(
+    index: tl.tensor, items: tl.tensor, count: tl.tensor, r: tl.tensor, c: tl.tensor,
+    sizes: tl.tensor, column_sizes: tl.tensor,
+) -> Item:  # fmt: skip
     matrix = index % count
-    side = tl.where(index < items, n, 0)
-    size = side
-    if sizes is not None:
-        size = tl.minimum(tl.maximum(tl.load(sizes + matrix), 0), side).to(tl.int32)
-    return Item(index // count, matrix, side, size)
+    height, width = tl.where(index < items, r, 0), tl.where(index < items, c, 0)
+    rows, columns = height, width
+    if column_sizes is not None:
+        rows, columns = _clamped(sizes + matrix, height), _clamped(column_sizes + matrix, width)
+    elif sizes is not None:
+        rows = _clamped(sizes + matrix, tl.minimum(height, width))
+        columns = rows
+    return Item(index // count, matrix, height, width, rows, columns)
+
+
+@triton.jit
+def _clamped(size: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(size), 0), most).to(tl.int32)
 
 
 @triton.jit
@@ -75,14 +93,17 @@ def _address(x: Strided, item: Item, row: tl.tensor, col: tl.tensor) -> tl.tenso
 
 @triton.jit
 def read(x: Strided, item: Item, row: tl.tensor, col: tl.tensor, other: tl.constexpr) -> tl.tensor:
-    inside = (row < item.size) & (col < item.size)
+    inside = (row < item.rows) & (col < item.columns)
     return tl.load(_address(x, item, row, col), mask=inside, other=other).to(tl.float32)
 
 
 @triton.jit
-def write(x: Strided, item: Item, row: tl.tensor, col: tl.tensor, tile: tl.tensor) -> None:
-    tile = tl.where((row < item.size) & (col < item.size), tile, 0.0)
-    tl.store(_address(x, item, row, col), tile, mask=(row < item.n) & (col < item.n))
+def write(
+    x: Strided, item: Item, row: tl.tensor, col: tl.tensor, tile: tl.tensor,
+    outside: tl.constexpr = 0.0,
+) -> None:  # fmt: skip
+    tile = tl.where((row < item.rows) & (col < item.columns), tile, outside)
+    tl.store(_address(x, item, row, col), tile, mask=(row < item.r) & (col < item.c))
 
 
 @triton.jit
@@ -94,15 +115,16 @@ def gumbel(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add_noise(
-    x: tl.tensor, item: Item, top: tl.tensor, key: tl.tensor, noise_scale: tl.tensor
-) -> tl.tensor:
+    x: tl.tensor, item: Item, top: tl.tensor, key: tl.tensor, noise_scale: tl.tensor,
+    left: tl.tensor = 0,
+) -> tl.tensor:  # fmt: skip
     """Element (s, m, i, j) takes word i % 4 of the Philox counter (j, i // 4, m, s)."""
     if key is not None:
         group, col = indices(top // 4, x.shape[1] // 4, x.shape[2])
         zero = tl.zeros((x.shape[0], x.shape[1] // 4, x.shape[2]), tl.uint32)
         w0, w1, w2, w3 = tl.philox(
             seed_of(key),
-            zero + col.to(tl.uint32),
+            zero + (left + col).to(tl.uint32),
             zero + group.to(tl.uint32),
             zero + item.matrix.to(tl.uint32),
             zero + item.sample.to(tl.uint32),
@@ -121,23 +143,28 @@ def inverse_of(tau: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _peak(largest: tl.tensor) -> tl.tensor:
+def finite_peak(largest: tl.tensor) -> tl.tensor:
     return tl.where(largest == -INF, 0.0, largest)  # a line that is all forbidden stays -inf
 
 
 @triton.jit
 def below_row_peak(x: tl.tensor) -> Pair:
+    return below(x, tl.max(x, 2, keep_dims=True))
+
+
+@triton.jit
+def below(x: tl.tensor, r: tl.tensor) -> Pair:
     """(x - r) / 2, which cannot overflow, by Dekker's sum."""
-    a, b = 0.5 * x, -0.5 * _peak(tl.max(x, 2, keep_dims=True))
+    a, b = 0.5 * x, -0.5 * finite_peak(r)
     high = a + b
     low = tl.where(tl.abs(a) > tl.abs(b), (a - high) + b, (b - high) + a)
     return Pair(high, tl.where(high == -INF, 0.0, low))
 
 
 @triton.jit
-def column_peaks(x: Pair) -> Pair:
-    high = tl.max(x.high, 1, keep_dims=True)
-    return Pair(high, tl.max(tl.where(x.high == high, x.low, -INF), 1, keep_dims=True))
+def highest(x: Pair, AXIS: tl.constexpr) -> Pair:
+    high = tl.max(x.high, AXIS, keep_dims=True)
+    return Pair(high, tl.max(tl.where(x.high == high, x.low, -INF), AXIS, keep_dims=True))
 
 
 @triton.jit
@@ -147,9 +174,14 @@ def higher(a: Pair, b: Pair) -> Pair:
 
 
 @triton.jit
-def exponents(below: Pair, c: Pair, inverse_tau: tl.tensor) -> tl.tensor:
-    half = (below.high - _peak(c.high)) + (below.low - c.low)
-    return over_tau(half, inverse_tau * (2 * LOG2_E))
+def centred(x: Pair, c: Pair) -> tl.tensor:
+    """x - c, rounded once it is small."""
+    return (x.high - finite_peak(c.high)) + (x.low - c.low)
+
+
+@triton.jit
+def exponents(x: Pair, c: Pair, inverse_tau: tl.tensor) -> tl.tensor:
+    return over_tau(centred(x, c), inverse_tau * (2 * LOG2_E))
 
 
 @triton.jit
@@ -193,9 +225,15 @@ def undo_iteration(
 
 @triton.jit
 def over_tau(x: tl.tensor, inverse_tau: tl.tensor) -> tl.tensor:
-    """By two factors, since 1 / tau may not fit in fp32."""
+    first, second = factors(inverse_tau)
+    return x * first * second
+
+
+@triton.jit
+def factors(inverse_tau: tl.tensor) -> tuple:
+    """Two, since 1 / tau may not fit in fp32."""
     first = _factor(inverse_tau)
-    return x * first.to(tl.float32) * _factor(inverse_tau / first).to(tl.float32)
+    return first.to(tl.float32), _factor(inverse_tau / first).to(tl.float32)
 
 
 @triton.jit
