@@ -19,6 +19,7 @@ from bayes_kernels._tools.parity.case import FP32, Case, Comparison, Shape, case
 
 _USUAL_SHAPE = (32, 12, 512, 64)
 _SAMPLES, _MATRICES = (40, 64), ((40, 64), (208, 300))
+_PLANS = (16, 4096, 256)
 _LEAST_GAIN = 0.01  # of a job's time; less may be noise
 Choice = dict[Key, Tiles]
 # The work's time with the second choice, over its time with the first.
@@ -113,6 +114,7 @@ def _jobs(wanted: list[Shape], dtype: torch.dtype, passes: int, radius: int) -> 
         yield case(f"pass_summary of {width}", (FP32,), ops.summary, batch, n, width, 4 * width)
         yield case(f"distance_scores of {width}", (dtype,), _distances, batch, n, width)
     yield case("gumbel_sinkhorn", (FP32,), ops.samples, gumbel_sinkhorn, *_SAMPLES)
+    yield case("sinkhorn with given sums", (FP32,), ops.plans, *_PLANS, n_iters=5)
     for count, n in _MATRICES:
         yield case(f"linear_assignment, {count} x n={n}", (FP32,), _matchings, count, n)
 

@@ -153,6 +153,7 @@ def test_a_sound_kernel_passes_its_proof(op):
 def test_the_tuners_jobs_pass_and_reach_every_kernel_in_the_table(monkeypatch):
     monkeypatch.setattr(tune, "_MATRICES", ((2, 9),))
     monkeypatch.setattr(tune, "_SAMPLES", (2, 9))
+    monkeypatch.setattr(tune, "_PLANS", (2, 9, 5))
     with tuning.trial({}) as trial:
         for job in tune._jobs([(2, 2, 20, 16)], torch.bfloat16, 2, 1):
             assert not judge(job, "triton", "cpu", job.dtypes[0]).failure, job.name

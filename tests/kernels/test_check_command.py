@@ -70,7 +70,8 @@ def test_a_missing_backend_fails_if_its_device_was_named(capsys, monkeypatch, ar
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(backends.module("sinkhorn", "cpu"), "why_missing", lambda: "no compiler")
     actual, lines = check(capsys, "--op", "sinkhorn", *arguments)
-    assert actual == status and "MISSING: no compiler" in lines[4] and "1 missing" in lines[-1]
+    assert actual == status and "1 missing" in lines[-1]
+    assert any("MISSING: no compiler" in line for line in lines)
 
 
 def test_asking_for_a_gpu_fails_where_there_is_none(capsys, monkeypatch):

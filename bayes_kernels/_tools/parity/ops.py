@@ -87,6 +87,37 @@ def samples(
     return against_float64(functools.partial(op, **options), backend, scores.to(device, dtype))
 
 
+def _blocks(count: int, r: int, c: int) -> tuple[Tensor, Tensor]:
+    """From the whole matrix down to one row."""
+    return torch.linspace(r, 1, count).long(), torch.linspace(c, c // 2, count).long()
+
+
+def plans(
+    count: int, r: int, c: int, backend: str, device: str, dtype: torch.dtype, **options: Any
+) -> Comparison:
+    """Ragged blocks with given sums, some of which are 0."""
+    sizes, sums = _blocks(count, r, c), []
+    for size, n in zip(sizes, (r, c), strict=True):
+        x = (torch.rand(count, n) + 0.1) * (torch.arange(n) < size.unsqueeze(1))
+        x[:, 2::7] = 0
+        sums.append((c * x / x.sum(1, keepdim=True)).to(device))
+    options |= {"sizes": tuple(x.to(device) for x in sizes), "return_error": True}
+
+    def solve(scores: Tensor, a: Tensor, b: Tensor, backend: str) -> Tensor:
+        plan, error = sinkhorn(scores, row_sums=a, col_sums=b, **options, backend=backend)
+        return plan.masked_fill(plan == -math.inf, 0) + error.to(plan.dtype)[:, None, None]
+
+    return against_float64(solve, backend, 2 * torch.randn(count, r, c).to(device, dtype), *sums)
+
+
+def _ragged_samples(
+    count: int, r: int, c: int, backend: str, device: str, dtype: torch.dtype, **options: Any
+) -> Comparison:
+    rows, columns = (x.to(device) for x in _blocks(count, r, c))
+    draw = functools.partial(gumbel_sinkhorn, sizes=(rows, columns), n_samples=2, **options)
+    return against_float64(draw, backend, torch.randn(count, r, c).to(device, dtype))
+
+
 def _assignment(
     count: int, rows: int, columns: int, backend: str, device: str, dtype: torch.dtype
 ) -> Comparison:
@@ -251,12 +282,19 @@ CASES = {
         case("n=128, tau=0.1, forbidden pairs", (FP32,), samples, sinkhorn, 2, 128,
              tau=0.1, forbidden=0.3),
         case("n=200", (FP32,), samples, sinkhorn, 2, 200, n_iters=5),
+        case("7 x 12, sums, tol", (FP32, BF16), plans, 5, 7, 12, tol=0.01, proves=True),
+        case("150 x 90, sums, log", (FP32,), plans, 2, 150, 90, log=True, n_iters=4, proves=True),
+        case("2000 x 40, sums, tol", (FP32,), plans, 2, 2000, 40, tol=1e-4, proves=True),
+        case("40 x 2000, sums, log, tol", (FP32,), plans, 2, 40, 2000, log=True, tol=0.01),
     ],
     "gumbel_sinkhorn": [
         case("n=64, 3 samples", _ALL, samples, gumbel_sinkhorn, 2, 64, n_samples=3),
         case("n=64, 3 hard samples", (FP32, BF16), samples, gumbel_sinkhorn, 2, 64,
              n_samples=3, hard=True, proves=True),
         case("n=300", (FP32,), samples, gumbel_sinkhorn, 1, 300, n_iters=5),
+        case("30 x 20, sizes, hard samples", (FP32, BF16), _ragged_samples, 3, 30, 20, hard=True,
+             proves=True),
+        case("40 x 2000, sizes", (FP32,), _ragged_samples, 2, 40, 2000, n_iters=5),
     ],
     "linear_assignment": [
         case("70 x 70", (FP32, FP64), _assignment, 3, 70, 70, proves=True),
