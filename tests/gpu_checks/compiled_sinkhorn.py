@@ -24,13 +24,13 @@ def empty(*shape, dtype=torch.float32):
 def launches(arch, problem, backward):
     out = empty(problem.n_samples, *problem.scores.shape, dtype=problem.scores.dtype)
     with stand_in(arch) as launched:
-        launch.backward(problem, out, out[0]) if backward else launch.forward(problem, out)
+        launch.backward(problem, out, out) if backward else launch.forward(problem, out)
     return launched
 
 
 def gumbel(count, n, n_samples=1, tau=1.0):
-    key = empty(2, dtype=torch.int64)
-    return Problem(empty(count, n, n), None, key, None, n_samples, tau, N_ITERS, 1.0, False)
+    options = {"n_samples": n_samples, "tau": tau, "n_iters": N_ITERS, "noise_scale": 1.0}
+    return Problem(empty(count, n, n), key=empty(2, dtype=torch.int64), **options)
 
 
 @pytest.mark.parametrize(("arch", "count", "n", "backward"), CASES)
@@ -55,7 +55,7 @@ def test_samples_share_the_launch_and_annealing_compiles_nothing(backward):
 def test_sizes_in_half_precision_compile(n):
     """Triton turns an argument that equals 1 into a constant, which is of another type."""
     scores, sizes = empty(1, n, n, dtype=torch.bfloat16), empty(1, dtype=torch.int64)
-    assert len(launches(90, Problem(scores, sizes, None, None, 1, 1.0, 1, 0.0, False), True)) == 1
+    assert len(launches(90, Problem(scores, sizes=sizes), True)) == 1
 
 
 @pytest.mark.parametrize("n", [64, 130])

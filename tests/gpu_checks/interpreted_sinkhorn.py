@@ -54,9 +54,7 @@ def test_sizes_ignore_what_lies_outside(path):
 
 def test_unchecked_sizes_are_clamped(path):
     scores, out = torch.randn(SHAPE), torch.empty(1, *SHAPE)
-    launch.forward(
-        launch.Problem(scores, torch.tensor([2**40, -3]), None, None, 1, 1.0, 1, 0, False), out
-    )
+    launch.forward(launch.Problem(scores, sizes=torch.tensor([2**40, -3])), out)
     assert torch.allclose(out[0, 0], oracle.sinkhorn(scores[0], n_iters=1)) and not out[0, 1].any()
 
 
@@ -67,9 +65,7 @@ def test_tau_may_be_a_tensor(path):
 @pytest.mark.parametrize("tau", [0, -1, math.nan, math.inf])
 def test_an_unchecked_tau_gives_nan(tau):
     scores, out = torch.randn(SHAPE), torch.empty(1, *SHAPE)
-    launch.forward(
-        launch.Problem(scores, None, None, torch.tensor(float(tau)), 1, 1.0, 1, 0, False), out
-    )
+    launch.forward(launch.Problem(scores, tau_tensor=torch.tensor(float(tau))), out)
     assert out.isnan().all()
 
 
@@ -148,7 +144,7 @@ def forget_the_row_step(grad, column_sums, ku, v_before, v):
 
 @triton.jit
 def read_one_column_too_many(x, item, row, col, other: tl.constexpr):
-    inside = (row < item.size) & (col <= item.size)
+    inside = (row < item.rows) & (col <= item.columns)
     return tl.load(tiles._address(x, item, row, col), mask=inside, other=other)
 
 

@@ -136,7 +136,9 @@ def test_a_proof_finds_a_planted_bug(monkeypatch):
     assert prove.failure("sinkhorn", "cpu", "cpu") is None
     kernels = backends.module("sinkhorn", "cpu")
     sound = kernels.forward
-    monkeypatch.setattr(kernels, "forward", lambda p, out, x: (sound(p, out, x), out.add_(p.hard)))
+    monkeypatch.setattr(
+        kernels, "forward", lambda p, out, *x: (sound(p, out, *x), out.add_(p.hard))
+    )
     assert "hard samples', a result is off by" in prove.failure("sinkhorn", "cpu", "cpu")
 
 

@@ -16,6 +16,7 @@ from bayesian_transformer import BayesianExpectationTransformerLayer
 from tests.backends import Target
 from tests.kernels.assignment.test_parity import COSTS
 from tests.kernels.sinkhorn.cases import check_gumbel
+from tests.kernels.sinkhorn.plans import check_plan, random_sums
 
 gpu = pytest.mark.gpu
 
@@ -175,6 +176,12 @@ def test_large_batches_and_matrices_reach_the_cpu_kernels_cost(backend, kind, sh
 @pytest.mark.parametrize(("count", "n"), [(70_000, 4), (3, 128), (3, 256), (1, 1030)])
 def test_sinkhorn_at_the_edges_of_its_paths(count, n):
     check_gumbel(Target("triton", "cuda"), torch.randn(count, n, n), n_iters=5)
+
+
+@gpu
+@pytest.mark.parametrize("shape", [(128, 64), (255, 257), (4096, 4097), (4100, 4097)], ids=str)
+def test_plans_at_the_edges_of_their_paths(shape):
+    check_plan(Target("triton", "cuda"), torch.randn(1, *shape), random_sums(1, *shape), n_iters=2)
 
 
 @gpu

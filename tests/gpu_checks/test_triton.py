@@ -21,7 +21,7 @@ QUICK = (
     "(short_sequences and holes) or (strays_are and dropout) or (local_orders and float_keys) "
     "or (half_precision and bfloat16) or sizes_ignore or hard_samples or test_pooled_moments "
     "or (equal_the_reference and learned-training) or test_pooled_linear or test_jittered_orders "
-    "or test_orders_in_blocks"
+    "or test_orders_in_blocks or (awkward_sums and (on_chip or chunks))"
 )
 
 
