@@ -14,7 +14,7 @@ class Matching {
   explicit Matching(Matrix& costs)
       : costs_(costs), matched_(costs.columns + 1), levels_(costs.rows),
         row_of_(costs.columns + 1), column_of_(costs.rows), losers_(costs.rows),
-        steps_(costs.rows) {}
+        closed_(costs.columns), steps_(costs.rows) {}
 
   int32_t column_of(int64_t i) const { return column_of_[i]; }
 
@@ -40,6 +40,7 @@ class Matching {
   bool add_rows(Search& search, double gate) {
     std::fill_n(+row_of_, costs_.columns, -1);
     search.free_all();
+    any_closed_ = false;
     for (int32_t i = 0; i < costs_.rows; ++i)
       if (!add_row<Partial>(i, search, gate) || (i % 16 == 15 && interrupted())) return false;
     return true;
@@ -59,6 +60,7 @@ class Matching {
       matched_[j] = cost;
     }
     search.free_unmatched(row_of_);
+    any_closed_ = false;
     int32_t count = 0;
     for (int32_t i = 0; i < rows; ++i) {
       const int32_t j = column_of_[i];
@@ -72,6 +74,8 @@ class Matching {
   }
 
  private:
+  static constexpr int64_t kLongSearch = 32;  // turns
+
   // One turn of Dijkstra's search: it scanned `row`, and then settled `column`.
   struct Step {
     int32_t row, column;
@@ -90,8 +94,9 @@ class Matching {
     double offset = 0;
     double leaving = -levels_[i];  // the shortest path that leaves a row out, less the gate
     int64_t turn = 0, leaving_turn = -1;  // it settled that row's column
+    const double worth = Partial && any_closed_ ? std::min(gate, most_to_gain(start)) : gate;
     Nearest nearest = search.start(i);
-    for (; nearest.distance < (Partial ? gate + leaving : kDoubleInf); ++turn) {
+    for (; nearest.distance < (Partial ? worth + leaving : kDoubleInf); ++turn) {
       const int32_t j = nearest.column;
       steps_[turn] = {i, j, offset, nearest.distance};
       i = row_of_[j];
@@ -110,8 +115,26 @@ class Matching {
     if constexpr (Partial) {
       column_of_[leaving_turn < 0 ? start : row_of_[steps_[leaving_turn].column]] = -1;
       augment(leaving_turn, turn - 1);
+      if (turn >= kLongSearch && nearest.distance == kDoubleInf) close(turn);
     }
     return Partial;
+  }
+
+  // These turns reached all that they could and no free column. No path through theirs ever will.
+  BK_NOINLINE void close(int64_t turns) {
+    if (!std::exchange(any_closed_, true)) std::fill_n(+closed_, costs_.columns, false);
+    for (int64_t turn = 0; turn < turns; ++turn) closed_[steps_[turn].column] = true;
+  }
+
+  // A row with only closed columns can at best put another row out, and gain that row's cost less
+  // price. Without this bound, each such row would visit every tied column.
+  BK_NOINLINE double most_to_gain(int32_t i) const {
+    double most = -kDoubleInf;
+    for (int64_t j = 0; j < costs_.columns; ++j) {
+      if (closed_[j]) most = std::max(most, matched_[j] - costs_.price[j] + levels_[row_of_[j]]);
+      else if (costs_.at(i, j) < kDoubleInf) return kDoubleInf;
+    }
+    return most;
   }
 
   // Moves each row on the path that turn `end` ended to its next column, and lowers the prices
@@ -144,7 +167,9 @@ class Matching {
   Matrix& costs_;
   Buffer<T> matched_, levels_;  // each column's cost in its own row, and what each row has lost
   Buffer<int32_t> row_of_, column_of_, losers_;
+  Buffer<bool> closed_;
   Buffer<Step> steps_;
+  bool any_closed_ = false;
 };
 
 }  // namespace bk::BK_ISA

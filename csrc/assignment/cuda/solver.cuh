@@ -1,5 +1,5 @@
 // Exact assignment by shortest augmenting paths: one block for a matrix, its threads sharing out
-// the columns. Arithmetic and ties are as in ../cpu/solver.h, so both find the same matching.
+// the columns. Arithmetic and ties are as in ../cpu/solver.h, so both find the same full matching.
 //
 // A thread owns columns threadIdx.x, threadIdx.x + blockDim.x, ... While a path is being searched
 // for, it writes only its own columns' `distance`, `came_from` and `settled`, and the rest is

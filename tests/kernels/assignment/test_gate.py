@@ -42,6 +42,18 @@ def test_a_gate_that_leaves_few_pairs(target, shape, sign, dtype):
     assert torch.equal(solve(target, given, **options, check=False), found)
 
 
+@pytest.mark.parametrize("allowed", [0.04, 0.5])
+@pytest.mark.parametrize("values", [1, 3, 1000])
+def test_many_rows_that_compete_for_the_same_columns(target, values, allowed):
+    """The CPU cuts their searches short, once one has found that no column is free."""
+    cost = 5 + torch.randint(values, (3, 130, 140)).float()
+    cost = cost.where(torch.rand_like(cost) < allowed, math.inf)
+    cost[:, torch.arange(130) % 10 > 0, 45:] = math.inf
+    for max_cost in (6 + values, 1e6):
+        for item, columns in zip(cost, solve(target, cost, max_cost=max_cost), strict=True):
+            assert_best(item, columns, max_cost)
+
+
 @pytest.mark.parametrize("shape", [(1, 9), (9, 1), (30, 30), (40, 55), (55, 40), (330, 340)])
 def test_equals_laps_matching(target, shape):
     lap = pytest.importorskip("lap")
