@@ -20,12 +20,12 @@ def split(sizes: Any, matrices: Tensor) -> tuple[Tensor | None, Tensor | None]:
         return None, None
     pair = isinstance(sizes, (tuple, list)) and len(sizes) == 2
     parts = tuple(sizes) if pair else (sizes,)
-    if not all(isinstance(part, Tensor) for part in parts):
-        raise TypeError(
-            f"sizes is a {type(sizes).__name__}; expected a tensor, or a pair of tensors "
-            "(rows, columns)"
-        )
     for name, part in zip(_names(pair), parts, strict=False):
+        if not isinstance(part, Tensor):
+            raise TypeError(
+                f"{name} is of type {type(part).__name__}; expected a tensor with a size for each "
+                "matrix, or for sizes a pair of them, (rows, columns)"
+            )
         check_dense({name: part}, {})
         if part.shape != matrices.shape[:-2]:
             raise bad_shape(name, part, f"{tuple(matrices.shape[:-2])}, one for each matrix")

@@ -68,7 +68,9 @@ def check_scores(scores: Tensor) -> None:
 
 
 def check_tol(tol: float | None) -> None:
-    if tol is not None and (not isinstance(tol, REAL) or not 0 <= float(tol) < math.inf):
+    if tol is None:
+        return
+    if isinstance(tol, bool) or not isinstance(tol, REAL) or not 0 <= float(tol) < math.inf:
         raise ValueError(f"tol is {tol!r}; expected a finite number, 0 or more, or None")
 
 

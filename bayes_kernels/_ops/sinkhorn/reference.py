@@ -29,7 +29,8 @@ def run(p: Problem, solver: str | None) -> tuple[Tensor, Tensor]:
         out = matching(scores, solver, inside) + (out - out.detach())
     if outside is not None:
         out = out.masked_fill(outside, -math.inf if p.log else 0)
-    return out.to(p.scores.dtype), error.to(scores.dtype)
+    # A copy, so that the caller may edit it: autograd keeps the result of `exp`.
+    return out.to(p.scores.dtype, copy=out.requires_grad), error.to(scores.dtype)
 
 
 def _empty(scores: Tensor, p: Problem) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,13 @@
 """From the user's `row_sums` and `col_sums` to a problem's."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bayes_kernels._runtime.checks import FLOATS, INTEGERS, bad_shape, check_dtype
-from bayes_kernels._runtime.library import define_op
+from bayes_kernels._runtime.library import define_op, in_forward_mode
 
 _NAMES = ("row_sums", "col_sums")
 _TOLERANCE = 1e-4  # between the totals, unless a dtype rounds by more
@@ -53,7 +54,29 @@ def _broadcast(name: str, x: Tensor, scores: Tensor, shape: tuple[int, ...]) -> 
     pairs = zip(x.shape[::-1], shape[::-1], strict=False)
     if x.dim() > len(shape) or any(own != 1 and own != wanted for own, wanted in pairs):
         raise bad_shape(name, x, f"one that broadcasts to {shape}")
-    return x.to(torch.promote_types(scores.dtype, torch.float32)).expand(shape)
+    dtype = torch.promote_types(scores.dtype, torch.float32)
+    if x.dtype == torch.float16 and x.requires_grad and not in_forward_mode():
+        x = _Widened.apply(x)
+    return x.to(dtype).expand(shape)
+
+
+class _Widened(torch.autograd.Function):
+    """fp16 as fp32. A zero's huge gradient stays finite, or a mask would make NaN of it."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return x.float()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        most = torch.finfo(torch.float16).max
+        return grad.clamp(-most, most).where(ctx.saved_tensors[0] == 0, grad).half()
 
 
 def _check(row_sums: Tensor | None, col_sums: Tensor | None, tolerance: float) -> Tensor:

@@ -40,7 +40,7 @@ def test_refusals(cost, message):
         ({"max_cost": True}, "max_cost is a bool"),
         ({"max_cost": "1"}, "max_cost is a str"),
         ({"max_cost": torch.tensor(1.0)}, "max_cost is a Tensor"),
-        ({"sizes": [1, 2]}, "sizes is a list"),
+        ({"sizes": [1, 2]}, r"sizes\[0\] is of type int"),
         ({"sizes": torch.ones(2)}, "sizes has dtype torch.float32"),
         ({"sizes": torch.tensor([1])}, r"sizes has shape \(1,\)"),
         ({"sizes": torch.tensor([1, 1], device="meta")}, "sizes is on meta"),

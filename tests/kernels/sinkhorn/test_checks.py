@@ -22,13 +22,13 @@ SHARED = [
     *(({"n_iters": count}, f"n_iters is {count}") for count in (0, -1, 2.5, True, 2**31)),
     ({"backend": "gpu"}, "backend is 'gpu'"),
     ({"scores": torch.eye(3).double(), "backend": "cpu"}, "does not support torch.float64"),
-    ({"sizes": [3, 3]}, "sizes is a list"),
+    ({"sizes": (3, THREES)}, r"sizes\[0\] is of type int; expected a tensor"),
     ({"sizes": torch.ones(2)}, "sizes has dtype torch.float32"),
     ({"sizes": torch.tensor([3])}, r"sizes has shape \(1,\); expected \(2,\)"),
     ({"sizes": torch.tensor([3, 3], device="meta")}, "sizes is on meta"),
     ({"sizes": torch.tensor([3, 4])}, r"sizes\[1\] is 4; expected 0 to 3"),
     ({"sizes": torch.tensor([-1, 3]), "backend": "reference"}, r"sizes\[0\] is -1"),
-    ({"sizes": (THREES,) * 3}, "sizes is a tuple; expected a tensor, or a pair"),
+    ({"sizes": (THREES,) * 3}, "sizes is of type tuple; expected a tensor.* or .* a pair"),
     ({"sizes": (THREES, THREES[:1])}, r"sizes\[1\] has shape \(1,\)"),
     *(
         ({"sizes": (THREES, torch.tensor([4, 0])), "backend": x}, r"sizes\[1\]\[0\] is 4")
@@ -50,7 +50,7 @@ SINKHORN = [
         {"row_sums": torch.ones(3), "col_sums": torch.tensor([[1], [1.001]])},
         r"row_sums\[1\] add up to 3 and col_sums\[1\] to 3.003; expected equal",
     ),
-    *(({"tol": tol}, f"tol is {tol!r}") for tol in (-1, math.nan, math.inf, "1")),
+    *(({"tol": tol}, f"tol is {tol!r}") for tol in (-1, math.nan, math.inf, "1", True)),
 ]
 GUMBEL = [
     *(({"n_samples": count}, f"n_samples is {count}") for count in (-1, 1.0)),

@@ -76,6 +76,24 @@ def test_sums_in_half_precision_may_differ_by_their_rounding():
 
 
 @each_backend
+def test_a_masked_sum_in_fp16_has_a_finite_gradient(target):
+    scores = torch.tensor([[-30.0, 0], [0, 0], [-31, 0]], device=target.device)
+    weights = torch.ones(3, device=target.device).half().requires_grad_()
+    sums = weights * torch.tensor([1, 0, 1], device=target.device)
+    plan = sinkhorn(scores, row_sums=sums, n_iters=1, backend=target.backend)
+    of_sums, of_weights = torch.autograd.grad(plan[0, 0], (sums, weights))
+    assert of_sums[1] == -65504 and of_weights.isfinite().all()
+
+
+@each_backend
+def test_the_plan_may_be_edited_in_place(target):
+    scores = torch.randn(3, 4, device=target.device, requires_grad=True)
+    plans = (sinkhorn(scores, backend=target.backend) for _ in range(2))
+    grads = [torch.autograd.grad(x[0, 0], scores) for x in (next(plans).mul_(2), 2 * next(plans))]
+    torch.testing.assert_close(*grads)
+
+
+@each_backend
 @pytest.mark.parametrize("wanted", [0, 1, 2])
 def test_one_gradient_alone(target, wanted):
     inputs, upstream = inputs_on(target.device, 2, 9, 20), torch.randn(2, 9, 20)
