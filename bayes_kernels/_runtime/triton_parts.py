@@ -61,7 +61,7 @@ def sum_parts(pairs: Sequence[tuple[Tensor, Tensor]], weight: float = 1.0) -> No
         counts = tuple(2 * len(x) + 1 for x in parts)
         sizes = tuple(x.numel() for x in totals)
         grid = ceil_div(max(sizes), _COLUMNS.value), len(pairs)
-        summed_parts[grid](parts, counts, totals, sizes, weight)
+        summed_parts[grid](parts, counts, totals, sizes, weight, enable_fp_fusion=True)
 
 
 @triton.jit

@@ -25,7 +25,7 @@ def product(source, target, steps, SIZE: tl.constexpr, BUG: tl.constexpr):
 def launched(arch=90, dtype=torch.bfloat16, size=64, grid=(1,), bug="none", **options):
     x = torch.empty(1, dtype=dtype, device="meta")
     with stand_in(arch) as launches:
-        product[grid](x, x, 32, size, bug, **options)
+        product[grid](x, x, 32, size, bug, enable_fp_fusion=True, **options)
     (launch,) = launches
     return launch
 

@@ -29,11 +29,12 @@ def run(kind, *arguments):
     if importlib.util.find_spec("triton") is None and not os.environ.get("CI"):
         pytest.skip("Triton is not installed")
     interpreted = kind == "interpreted"
-    plugin = ["-p", "tests.gpu_checks.interpreter"] if interpreted else []
+    # Triton 3.9 warns of a launch that leaves fused multiply-adds to its default, which changes.
+    options = ["-ptests.gpu_checks.interpreter" if interpreted else "-Werror:TRITON_DEFAULT_FP"]
     # Only the interpreter runs a kernel's lines.
     traced = tracing.child_variables() if interpreted else {}
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", *plugin, *arguments],
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", *options, *arguments],
         cwd=HERE.parents[1],
         env=os.environ | traced | {"TRITON_INTERPRET": str(int(interpreted))},
         capture_output=True,
