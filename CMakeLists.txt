@@ -17,11 +17,14 @@ add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
 if(BK_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
-  # Instrumenting is most of the build's time, and no use in a unit that this CPU cannot run.
+  # Instrumenting is most of the build's time. It is no use in a unit that this CPU cannot run,
+  # nor twice for AVX-512's tile shapes.
   if(EXISTS /proc/cpuinfo)
     file(STRINGS /proc/cpuinfo avx512 REGEX avx512f)
     if(NOT avx512)
       set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+    elseif(BK_WIDE_BASELINE)
+      set_source_files_properties(csrc/isa/baseline.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
     endif()
   endif()
 else()

@@ -12,6 +12,10 @@ if [ ! "$venv/installed" -nt pyproject.toml ]; then
     "$venv/bin/python" -m pip install --quiet --no-compile $pins ninja pybind11 matplotlib pytest
     touch "$venv/installed"
 fi
+# Less optimisation builds sooner. The cache's key does not know of it, so the cache is apart.
+printf '#!/bin/sh\nexec %s "$@" -O1\n' "${CXX:-c++}" >"$venv/quick-c++"
+chmod +x "$venv/quick-c++"
+export CXX="$PWD/$venv/quick-c++" BAYES_KERNELS_CACHE="$PWD/$venv/kernels"
 tests=tests/transformer
 exec "$venv/bin/python" -m pytest -m "not slow" tests/stored tests/test_docs.py \
     tests/kernels/test_registration.py $tests/hf $tests/test_convert.py $tests/test_layer.py \

@@ -13,6 +13,8 @@ if [ ! -f "$target/installed" ]; then
 fi
 export PYTHONPATH="$target${PYTHONPATH:+:$PYTHONPATH}"
 "$python" -c "import triton; assert triton.__version__ == '3.6.0', triton.__version__"
-# The planted bugs and the count of compilations test our own code, so one release is enough.
+# Releases differ in what they compile. The interpreted sweeps, the planted bugs and the count of
+# compilations test our own code, so one release is enough.
 export PYTEST_ADDOPTS="-k 'not planted and not varying_lengths'"
-exec "$python" -m pytest tests/gpu_checks/test_triton.py -m slow "$@"
+exec "$python" -m pytest tests/gpu_checks/test_triton.py \
+    -k "a_few_cases or (compiled and not planted)" "$@"
