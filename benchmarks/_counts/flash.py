@@ -86,7 +86,7 @@ def run(shape: tuple[int, ...], device: str, rows: int, cols: int, warps: int, s
     q, k, v, out, grad, dq, dk, dv = torch.zeros(8, *shape, dtype=torch.bfloat16, device=device)
     lse, deltas = torch.zeros(2, batch, heads, n, device=device)
     grid, rest = (n // rows, batch * heads), (n, 1.4426950408889634 / d**0.5, rows, cols, d)
-    options = {"num_warps": warps, "num_stages": stages}
+    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
     flash_forward[grid](q, k, v, out, lse, *rest, **options)
     flash_queries[grid](q, k, v, out, grad, dq, lse, deltas, *rest, **options)
     flash_keys[grid](q, k, v, grad, dk, dv, lse, deltas, *rest, **options)
